@@ -1,0 +1,123 @@
+"""The typed schema of a run's settings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+MAX_CLIENTS = 10_000
+MAX_ROUNDS = 100_000
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(ge=1)]
+ClassRef = int | str  # an index or a name
+ClassRefs = Annotated[list[ClassRef], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        allow_inf_nan=False,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+    )
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings as they are spelled in TOML."""
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+
+class Data(Section):
+    name: str = "files"  # a public data set, "files" for the user's own, or an import path
+    path: str | None = None
+    test_path: str | None = None
+    label: str | None = None  # a CSV's label column
+    partition: Literal["iid", "dirichlet", "missing-class"] = "iid"
+    concentration: Positive = 0.5
+    missing_classes: ClassRefs = []
+    missing_share: Share = 0.3
+    size_spread: NonNegative = 0.0  # σ of the logarithm of IID clients' sizes
+    examples_per_client: Count | None = None  # set, clients draw independently and so overlap
+
+
+class Model(Section):
+    name: str = "default"  # the data's own model, or an import path
+
+
+class Training(Section):
+    """What clients are told."""
+
+    epochs: Count = 1
+    batch_size: Count = 10
+    learning_rate: Positive = 0.01
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    decay: Positive = 1.0  # the learning rate's factor, applied every `decay_every` rounds
+    decay_every: Count = 50
+    gradient_noise: NonNegative = 0.0  # standard deviation, at every step
+    update_noise: NonNegative = 0.0  # standard deviation, once on the trained parameters
+
+
+class Federation(Section):
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
+    per_round: Count = 10
+    rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 30
+    deadline: Positive = 600.0  # seconds that a round waits for replies
+    evaluate_from: Count = 1  # earlier rounds skip the test set; the last round never does
+    exclude: Names = []  # clients that are never sampled
+    pardon: Names = []  # clients whose bans are lifted when the run starts
+    always_online: Share = 0.0  # simulation: the share of clients that are honest and over-available
+    always_online_availability: Share = 0.6  # their chance at each seat
+
+
+class Attack(Section):
+    name: str = "label-flip"  # a built-in attack or an import path
+    source: ClassRefs = [0]
+    target: ClassRefs = [1]
+    malicious: Share = 0.0
+    availability: Share | Literal["uniform"] = "uniform"
+    start: Count = 1
+    skip: Share = 0.0
+    portion: Share = 1.0
+    scale: Positive = 1.0  # factor on a poisoned update
+    freeze_output: bool = False
+    absent: bool = False  # the attackers leave at `start` instead: the reference for what a defence can reach
+
+
+class Strategy(Section):
+    """A name, then that strategy's own options, which the strategy checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "coupling-filter"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key.replace("-", "_"): value for key, value in (self.model_extra or {}).items()}
+
+
+class Engine(Section):
+    """Where the work runs and what it may store. A resumed run may change these."""
+
+    workers: Count | None = None  # Ray actors; by default one a core
+    ray_address: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    history_megabytes: NonNegative = 256.0  # disk for the checkpoints of earlier rounds
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    data: Data = Data()
+    model: Model = Model()
+    training: Training = Training()
+    federation: Federation = Federation()
+    attack: Attack = Attack()
+    strategy: Strategy = Strategy()
+    engine: Engine = Engine()

@@ -1,0 +1,1 @@
+"""The mathematics: arrays in, plain results out."""

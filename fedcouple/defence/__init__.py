@@ -1,0 +1,1 @@
+"""The stages between a round's updates and the next model."""

@@ -1,0 +1,60 @@
+"""Submits this package's apps to a SuperLink on this machine, and follows the run."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import tomli_w
+from flwr.cli.build import build_fab_from_files
+from flwr.common.serde import user_config_to_proto
+from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest
+from flwr.proto.fab_pb2 import Fab
+from flwr.proto.federation_config_pb2 import SimulationConfig
+from flwr.supercore.control import ControlHttpClient
+
+from fedcouple import __version__
+from fedcouple.errors import FedcoupleError
+
+APPS = {"serverapp": "fedcouple.server.app:app", "clientapp": "fedcouple.client.app:app"}
+
+
+def _bundle(components: Mapping[str, str], run_config: Mapping[str, str]) -> Fab:
+    """A Flower app with no code of its own: it points at the installed package."""
+    project = {
+        "project": {"name": "fedcouple", "version": __version__},
+        "tool": {"flwr": {"app": {"publisher": "fedcouple", "components": components, "config": run_config}}},
+    }
+    content, _ = build_fab_from_files({"pyproject.toml": tomli_w.dumps(project).encode()})
+    return Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
+
+
+class SuperLink:
+    """The Control API of a SuperLink on loopback."""
+
+    def __init__(self, port: int, root_certificate: Path | None = None) -> None:
+        self.control = ControlHttpClient.from_server_address(
+            server_address=f"127.0.0.1:{port}",
+            insecure=root_certificate is None,
+            root_certificates=root_certificate.read_bytes() if root_certificate else None,
+            interceptors=[],
+        )
+
+    def start_run(
+        self,
+        run_config: Mapping[str, str],
+        simulation: SimulationConfig | None = None,
+        components: Mapping[str, str] = APPS,
+    ) -> int:
+        request = StartRunRequest(
+            fab=_bundle(components, dict.fromkeys(run_config, "")),
+            override_config=user_config_to_proto(dict(run_config)),
+            override_federation_config=simulation,
+        )
+        return int(self.control.StartRun(request).run_id)
+
+    def has_finished(self, run_id: int) -> bool:
+        """Whether the run has completed. Raises if it failed."""
+        status = self.control.ListRuns(ListRunsRequest(run_id=run_id)).run_dict[run_id].status
+        if status.status == "finished" and status.sub_status != "completed":
+            raise FedcoupleError(f"Flower's run {status.sub_status}: {status.details}")
+        return bool(status.status == "finished")

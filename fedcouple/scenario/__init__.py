@@ -1,0 +1,1 @@
+"""The ground truth of a simulation. No defence may import it."""

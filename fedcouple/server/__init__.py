@@ -1,0 +1,1 @@
+"""The ServerApp, the round loop and evaluation."""

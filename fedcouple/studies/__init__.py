@@ -1,0 +1,1 @@
+"""Sweeps, and the studies that are written as sweeps."""
