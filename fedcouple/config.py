@@ -40,6 +40,8 @@ class Data(Section):
     path: str | None = None
     test_path: str | None = None
     label: str | None = None  # a CSV's label column
+    ignore: Names = []  # a CSV's columns that are not features
+    decimal: Literal[".", ","] | None = None  # a CSV's decimal mark, where its numbers leave that open
     partition: Literal["iid", "dirichlet", "missing-class"] = "iid"
     concentration: Positive = 0.5
     missing_classes: ClassRefs = []
