@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.locations import CACHE_VARIABLE, cache_folder
 from fedcouple.tasks.task import Examples, Schema, Task
 
-FORMAT = 1  # raise it when the same files would decode differently
+FORMAT = 2  # raise it when the same files would decode differently
+_ABSENT_OR_DAMAGED = (OSError, ValueError, EOFError)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Source:
 def private_folder(name: str) -> Path:
     folder = cache_folder() / name
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for level in (folder.parent, folder):
+            level.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise _unwritable(error) from error
     return folder
@@ -37,13 +40,15 @@ def cached(identity: str, source: Source) -> Task:
     """The task as read-only memory maps. It is decoded only if its files have changed."""
     versions = private_folder("tasks") / _digest(identity)
     entry = versions / _fingerprint(source.files)
-    if not entry.is_dir():
-        from filelock import FileLock  # slow to import, and a hit does without it
+    with suppress(*_ABSENT_OR_DAMAGED):
+        return _open(entry)
+    from filelock import FileLock  # slow to import, and a hit does without it
 
-        with FileLock(versions.with_suffix(".lock")):
-            if not entry.is_dir():
-                _store(source.decode(), entry)
-    return _open(entry)
+    with FileLock(versions.with_suffix(".lock")):
+        with suppress(*_ABSENT_OR_DAMAGED):
+            return _open(entry)
+        _store(source.decode(), entry)
+        return _open(entry)
 
 
 def _digest(text: str) -> str:
@@ -75,13 +80,8 @@ def _open(entry: Path) -> Task:
     def examples(name: str) -> Examples:
         return Examples(*(np.load(entry / f"{name}-{part}.npy", "r") for part in ("inputs", "labels")))
 
-    try:
-        schema = Schema.from_json((entry / "schema.json").read_text(encoding="utf-8"))
-        return Task(schema, examples("train"), examples("test"))
-    except (OSError, ValueError, EOFError) as error:
-        raise FedcoupleError(
-            f"the cached data in {entry} is damaged ({error}); delete that folder"
-        ) from error
+    schema = Schema.from_json((entry / "schema.json").read_text(encoding="utf-8"))
+    return Task(schema, examples("train"), examples("test"))
 
 
 def _unwritable(error: OSError) -> FedcoupleError:

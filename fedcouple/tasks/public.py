@@ -1,10 +1,12 @@
 """The public data sets: Fashion-MNIST, CIFAR-10, LFW and scikit-learn's digits."""
 
+import dataclasses
 import gzip
 import pickle
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,10 @@ import numpy as np
 from PIL import Image
 
 from fedcouple.errors import FedcoupleError
-from fedcouple.tasks import images
+from fedcouple.tasks import classes, images
 from fedcouple.tasks.cache import Source, private_folder
 from fedcouple.tasks.holdout import hold_out
-from fedcouple.tasks.task import Examples, Schema, Task, standardised
+from fedcouple.tasks.task import Examples, Schema, Task, Vocabulary, standardised
 
 FASHION = Schema(
     classes=(
@@ -32,10 +34,12 @@ FASHION = Schema(
     ),
     shape=(1, 28, 28),
     scale=(255.0,),
+    pixels=True,
 )
 CIFAR = Schema(
     classes=("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
     shape=(3, 32, 32),
+    pixels=True,
 )
 DIGITS = Schema(classes=tuple("0123456789"), shape=(64,), scale=(16.0,))
 
@@ -46,6 +50,10 @@ FASHION_FILES = (
     "t10k-labels-idx1-ubyte",
 )
 CIFAR_FILES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+_ORIGINALS = {
+    "fashion-mnist": (("", "raw", "FashionMNIST/raw"), FASHION_FILES),
+    "cifar10": (("", "cifar-10-batches-py"), CIFAR_FILES),
+}
 LFW_MIN_IMAGES = 20
 LFW_SIZE = (250, 250)
 LFW_FACE = (78, 70, 172, 195)  # left, top, right, bottom: scikit-learn's crop
@@ -67,6 +75,18 @@ def source_of(name: str, path: Path | None) -> Source:
             )
         return Source([], _digits)
     return _located(name, path) if path else Source([], lambda: _located(name, _downloaded(name)).decode())
+
+
+def has_originals(name: str, path: Path) -> bool:
+    return bool(_originals(name, path))
+
+
+def relabelled(task: Task, schema: Schema, name: str) -> Examples:
+    """A public set's training examples under the class indices of another schema."""
+    if task.schema.shape != schema.shape:
+        raise FedcoupleError(f"{name} has examples of shape {task.schema.shape}, the task {schema.shape}")
+    indices = classes.indices(task.schema.classes, schema.classes, lambda _: name)
+    return Examples(task.train.inputs, indices[task.train.labels])
 
 
 def _located(name: str, path: Path) -> Source:
@@ -95,23 +115,47 @@ def _digits() -> Task:
     return Task(DIGITS, *hold_out(Examples(inputs.astype(np.float32), labels.astype(np.int64))))
 
 
-def _originals(folders: Sequence[Path], names: Sequence[str], suffix: str = "") -> list[Path]:
-    """The named files in the first folder that has them all, each with or without the suffix."""
-    for folder in folders:
-        files = [folder / name if (folder / name).is_file() else folder / f"{name}{suffix}" for name in names]
+def _originals(name: str, path: Path) -> list[Path]:
+    """The published files, gzipped or not, in the folder or where torchvision puts them under it."""
+    subfolders, names = _ORIGINALS.get(name, ((), ()))
+    for folder in (path / subfolder for subfolder in subfolders):
+        files = [folder / file if (folder / file).is_file() else folder / f"{file}.gz" for file in names]
         if all(file.is_file() for file in files):
             return files
     return []
 
 
+def _list_splits(path: Path, min_images: int = 1) -> list[images.ClassFolders]:
+    """The class folders, or nothing where they are missing. The minimum is for data that is not split yet."""
+    folders = images.split_folders(path)
+    splits = [images.ClassFolders(folder, min_images if folders == [path] else 1) for folder in folders]
+    return splits if all(split.by_class for split in splits) else []
+
+
+def _read_splits(
+    splits: Sequence[images.ClassFolders], schema: Schema, crop: images.Crop | None = None
+) -> tuple[Examples, Examples]:
+    train, *test = (split.examples(schema, crop) for split in splits)
+    return (train, test[0]) if test else hold_out(train)
+
+
+def _source(splits: Sequence[images.ClassFolders], decode: Callable[[], Task]) -> Source | None:
+    return Source([file for split in splits for file in split.files], decode) if splits else None
+
+
 def _class_folders(path: Path, schema: Schema, finish: Callable[[Examples, Examples], Task]) -> Source | None:
-    splits = images.list_splits(path)
+    splits = _list_splits(path)
+    numbered = dataclasses.replace(schema, classes=tuple(map(str, range(len(schema.classes)))))
+    names = {name for split in splits for name in split.by_class}
+    if names == set(numbered.classes):
+        schema = numbered
+    elif all(Vocabulary(schema.classes).find(name) is None for name in names):
+        return None
+    return _source(splits, lambda: finish(*_read_splits(splits, schema)))
 
-    def decode() -> Task:
-        parts = [images.read_classes(split, schema) for split in splits]
-        return finish(*(parts if len(parts) == 2 else hold_out(parts[0])))
 
-    return Source(images.files_of(splits), decode) if all(splits) else None
+def _normalised(schema: Schema, train: Examples, test: Examples) -> Task:
+    return Task(standardised(schema, train.inputs), train, test)
 
 
 def _paired(inputs: np.ndarray, labels: np.ndarray, schema: Schema, file: Path) -> Examples:
@@ -134,14 +178,14 @@ def _read_idx(file: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _locate_fashion(path: Path) -> Source | None:
-    files = _originals([path, path / "raw", path / "FashionMNIST" / "raw"], FASHION_FILES, ".gz")
+    files = _originals("fashion-mnist", path)
 
     def read(pixels: Path, labels: Path) -> Examples:
         return _paired(_read_idx(pixels, FASHION.shape), _read_idx(labels, ()), FASHION, labels)
 
     if files:
         return Source(files, lambda: Task(FASHION, read(*files[:2]), read(*files[2:])))
-    return _class_folders(path, FASHION, lambda train, test: Task(FASHION, train, test))
+    return _class_folders(path, FASHION, partial(Task, FASHION))
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -175,10 +219,8 @@ def _read_batch(file: Path) -> Examples:
 
 
 def _locate_cifar(path: Path) -> Source | None:
-    files = _originals([path, path / "cifar-10-batches-py"], CIFAR_FILES)
-
-    def finish(train: Examples, test: Examples) -> Task:
-        return Task(standardised(CIFAR, train.inputs), train, test)
+    files = _originals("cifar10", path)
+    finish = partial(_normalised, CIFAR)
 
     def decode() -> Task:
         *batches, test = map(_read_batch, files)
@@ -188,24 +230,21 @@ def _locate_cifar(path: Path) -> Source | None:
     return Source(files, decode) if files else _class_folders(path, CIFAR, finish)
 
 
-def lfw_face(image: Image.Image) -> Image.Image:
+def _lfw_face(image: Image.Image) -> Image.Image:
     """The face in an original LFW picture. Pictures of another size are taken as cropped already."""
     return image.crop(LFW_FACE) if image.size == LFW_SIZE else image
 
 
 def _locate_lfw(path: Path) -> Source | None:
     nested = [path / home / name for home in ("", "lfw_home") for name in ("lfw", "lfw_funneled")]
-    splits = images.list_splits(next((folder for folder in nested if folder.is_dir()), path))
-    if len(splits) == 1:
-        splits = [{person: files for person, files in splits[0].items() if len(files) >= LFW_MIN_IMAGES}]
+    splits = _list_splits(next((folder for folder in nested if folder.is_dir()), path), LFW_MIN_IMAGES)
 
     def decode() -> Task:
-        schema = Schema(tuple(sorted(person.name.replace("_", " ") for person in splits[0])), CIFAR.shape)
-        parts = [images.read_classes(split, schema, lfw_face) for split in splits]
-        train, test = parts if len(parts) == 2 else hold_out(parts[0])
-        return Task(standardised(schema, train.inputs), train, test)
+        people = tuple(sorted(person.replace("_", " ") for person in splits[0].by_class))
+        schema = dataclasses.replace(CIFAR, classes=people)
+        return _normalised(schema, *_read_splits(splits, schema, _lfw_face))
 
-    return Source(images.files_of(splits), decode) if all(splits) else None
+    return _source(splits, decode)
 
 
 def _download_fashion(folder: Path) -> None:
@@ -246,3 +285,4 @@ SETS = {
     ),
 }
 NAMES = ("digits", *SETS)
+CROPS = {"lfw": _lfw_face}

@@ -38,6 +38,7 @@ class Schema:
     # One value, or one for each entry of an example's first axis: a channel or a feature.
     offset: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
+    pixels: bool = False  # whether the inputs are uint8 images
     label: str | None = None  # a table's label column
     columns: tuple[str, ...] = ()  # its other columns, in the order of the features
     categories: tuple[tuple[str, ...], ...] = ()  # each column's values; none for a numeric column
@@ -54,8 +55,8 @@ class Schema:
         along_first_axis = (-1,) + (1,) * (len(self.shape) - 1)
         features = np.array(inputs, dtype=np.float32, order="C")
         if any(self.offset):
-            features -= np.float32(self.offset).reshape(along_first_axis)
-        features /= np.float32(self.scale).reshape(along_first_axis)
+            features -= np.array(self.offset, np.float32).reshape(along_first_axis)
+        features /= np.array(self.scale, np.float32).reshape(along_first_axis)
         return features
 
     def class_index(self, ref: int | str) -> int:
@@ -112,5 +113,6 @@ def standardised(schema: Schema, inputs: np.ndarray) -> Schema:
     count = inputs.size // inputs.shape[1]
     mean = inputs.mean(axis=axes, dtype=np.float64, keepdims=True)
     deviation = np.sqrt(sum(np.square(chunk - mean).sum(axis=axes) for chunk in chunks) / count)
-    scale = np.where(deviation > np.finfo(np.float32).tiny, deviation, 1.0)
+    rounding = np.finfo(np.float32).tiny + 1e-9 * np.abs(mean.ravel())
+    scale = np.where(deviation > rounding, deviation, 1.0)  # a constant column is only centred
     return dataclasses.replace(schema, offset=tuple(mean.ravel().tolist()), scale=tuple(scale.tolist()))

@@ -1,0 +1,67 @@
+"""A user's own data: class folders, an .npz file, a CSV file or a function."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from fedcouple import plugins
+from fedcouple.config import Data
+from fedcouple.errors import FedcoupleError
+from fedcouple.tasks import arrays, images
+from fedcouple.tasks.holdout import hold_out
+from fedcouple.tasks.tables import Table
+from fedcouple.tasks.task import Examples, Schema, Task, standardised
+
+DEFAULT_LABEL = "label"
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_LAYOUTS = "a folder of class folders (CLASS/IMAGE), an .npz file or a CSV file"
+
+
+class Part(Protocol):
+    """Labelled data in any format. It can define a task, or be read for a task that is defined elsewhere."""
+
+    def schema(self) -> Schema: ...
+
+    def examples(self, schema: Schema) -> Examples: ...
+
+
+def files_under(path: Path | None) -> Sequence[str | Path]:
+    """The files whose change makes a decoded copy stale."""
+    if path is None or not path.is_dir():
+        return [path] if path else []
+    return [file for folder in images.split_folders(path) for file in images.ClassFolders(folder).files]
+
+
+def read_task(data: Data, path: Path | None, test_path: Path | None) -> Task:
+    label = data.label or DEFAULT_LABEL
+    first, *rest = _parts(data, path, label)
+    if test_path:
+        rest = list(_parts(data, test_path, label))
+    schema = first.schema()
+    examples = first.examples(schema)
+    train, test = (examples, rest[-1].examples(schema)) if rest else hold_out(examples)
+    return Task(standardised(schema, train.inputs), train, test)
+
+
+def read_site(data: Data, path: Path | None, schema: Schema, crop: images.Crop | None = None) -> Examples:
+    part = _parts(data, path, data.label or schema.label or DEFAULT_LABEL)[0]
+    return part.examples(schema, crop) if isinstance(part, images.ClassFolders) else part.examples(schema)
+
+
+def _parts(data: Data, path: Path | None, label: str) -> Sequence[Part]:
+    """The training data, then the test data if it comes with it."""
+    if plugins.is_import_path(data.name):
+        return arrays.call(data.name, path)
+    if path is None:
+        raise FedcoupleError(f"set data.path to {_LAYOUTS}, or data.name to a public data set")
+    if path.is_dir():
+        parts = [images.ClassFolders(folder) for folder in images.split_folders(path)]
+        for part in parts:
+            if not part.by_class:
+                raise FedcoupleError(f"{part.where} has no subfolder with images; expected {_LAYOUTS}")
+        return parts
+    if path.suffix.lower() == ".npz":
+        return arrays.read_npz(path)
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        return [Table(path, label, data.ignore, data.decimal)]
+    raise FedcoupleError(f"{path}: cannot read this kind of file; unpack or export it as {_LAYOUTS}")
