@@ -1,6 +1,7 @@
 """Gives the labels in a user's files their indices, the same at every site."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -15,9 +16,9 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")
 
 
 def _canonical(label: str) -> str:
-    """Spreadsheets turn 1 into 1.0 and 01 into 1."""
+    """Spreadsheets turn 1 into 1.0 and 01 into 1, and macOS splits accents from their letters."""
     whole = _WHOLE_NUMBER.fullmatch(label)
-    return str(int(whole[1])) if whole else label
+    return str(int(whole[1])) if whole else unicodedata.normalize("NFC", label)
 
 
 def _order(name: str) -> tuple[bool, int, str, str]:
@@ -34,11 +35,11 @@ def distinct(labels: Sequence[str], place: Place) -> tuple[str, ...]:
     """As `ordered`, for typed text, where "Cat" beside "cat" may be a slip or may be meant."""
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(labels):
-        first = spellings.setdefault(plain(label), label)
-        if first != label:
+        first = spellings.setdefault(plain(label).rstrip("."), label)
+        if _canonical(first) != _canonical(label):
             raise FedcoupleError(
-                f"{place(labels.index(label))}: {label!r} differs from {first!r} only in case or spacing; "
-                "spell them alike, or rename one if they are different things"
+                f"{place(labels.index(label))}: {label!r} differs from {first!r} only in case, "
+                "spacing or a full stop; spell them alike, or rename one if they are different things"
             )
     return ordered(spellings.values())
 

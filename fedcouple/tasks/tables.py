@@ -1,5 +1,7 @@
 """Turns the columns of a CSV file into features and labels."""
 
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,8 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import classes, limits, numerals
 from fedcouple.tasks.csvfile import read_sheet
 from fedcouple.tasks.task import Examples, Schema, Vocabulary, listed, plain
+
+_log = logging.getLogger(__name__)
 
 _SAMPLE = 200  # values that decide whether a column is numeric
 _MISSING = frozenset({"", "?", "-", "n/a", "#n/a", "nan", "null", "na"})
@@ -33,6 +37,7 @@ class Table:
         labels = self._labels()
         names = classes.distinct(labels, partial(self._place, self._label))
         classes.check_classes(names, len(labels), f"{self.where}, column {self._label!r}")
+        self._warn_of_lone_labels(labels)
         columns = self._feature_columns()
         categories = tuple(map(self._categories, columns))
         width = sum(len(values) or 1 for values in categories)
@@ -71,6 +76,15 @@ class Table:
             raise FedcoupleError(f"{self._place(self._label, labels.index(''))}: the label is empty")
         return labels
 
+    def _warn_of_lone_labels(self, labels: list[str]) -> None:
+        """A row of totals or a typing slip would become a class."""
+        lone = [label for label, count in Counter(labels).items() if count == 1]
+        if lone:
+            place = self._place(self._label, labels.index(lone[0]))
+            _log.warning(
+                "%s: labels that only one row has become classes too: %s", place, listed(map(repr, lone))
+            )
+
     def _feature_columns(self) -> tuple[str, ...]:
         left_out = {self._position(name) for name in (self._label, *self._ignore)}
         columns = []
@@ -82,7 +96,7 @@ class Table:
                 columns.append(name)
         if not columns:
             raise FedcoupleError(f"{self.where}: no column is left to learn from")
-        return tuple(columns)
+        return tuple(sorted(columns, key=plain))  # so that the file's order of columns does not matter
 
     def _categories(self, name: str) -> tuple[str, ...]:
         """A text column's values; none for a numeric column."""
@@ -116,7 +130,7 @@ class Table:
                 readings = numerals.readings(text)
                 if len(readings) == 1:
                     return next(iter(readings))
-                if readings and not doubt and ("," in text or self._sheet.delimiter != ","):
+                if readings and not doubt and ("," in text or self._sheet.delimiter == ";"):
                     doubt = (
                         f"{self._place(name, row)}: {text!r} could be {readings['.']:g} "
                         f'or {readings[","]:g}; set data.decimal to "." or ","'

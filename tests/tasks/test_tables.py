@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedcouple.errors import FedcoupleError
+from fedcouple.tasks import limits, numerals
+from fedcouple.tasks.loading import load_site, load_task
+
+CLEAN = "dose,town,label\n1.5,Bern,ill\n-2,Genève,well\n1200.25,Bern,well\n0,Bern,ill\n"
+EXPECTED = [(0, [0, 1, 0]), (0, [1.5, 1, 0]), (1, [-2, 0, 1]), (1, [1200.25, 1, 0])]
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+LINES = CLEAN.splitlines()
+
+SAME = {
+    "clean": CLEAN,
+    "byte order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "carriage returns": CLEAN.replace("\n", "\r"),
+    "semicolons and decimal commas": SEMICOLONS,
+    "grouped with points": SEMICOLONS.replace("1200", "1.200"),
+    "grouped with spaces": SEMICOLONS.replace("1200", "1\u202f200"),
+    "grouped with commas": CLEAN.replace("1200.25", '"1,200.25"'),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " , "),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n , ,\n"),
+    "title": "sep=;\nTrial, spring;;\n" + SEMICOLONS,
+    "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "repeated header": "\n".join([*LINES[:3], LINES[0], *LINES[3:]]),
+    "row numbers": "\n".join(f"{number or ''},{line}" for number, line in enumerate(LINES)),
+    "column order": "\n".join(",".join(line.split(",")[::-1]) for line in LINES),
+    "typographic minus": CLEAN.replace("-", "−"),
+    "split accent": CLEAN.replace("è", "e\u0300"),
+}
+
+
+@pytest.fixture
+def csv(tmp_path, data):
+    def save(text, name="set", encoding="utf-8", **options):
+        (tmp_path / f"{name}.csv").write_bytes(text.encode(encoding))
+        return data(tmp_path / f"{name}.csv", **options)
+
+    return save
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_ways_of_saving_one_table(csv, rows, form):
+    task = load_task(csv(SAME[form]))
+    assert (task.schema.classes, task.schema.columns) == (("ill", "well"), ("dose", "town"))
+    assert task.schema.categories == ((), ("Bern", "Genève"))
+    assert rows(task.train, task.test) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("-2", "", "line 3, column 'dose': the value is missing"),
+        ("-2", "NaN", "line 3, column 'dose': the value is missing"),
+        ("-2", "$2", r"line 3, column 'dose': '\$2' is not a plain number"),
+        ("-2", "1e39", "line 3, column 'dose': '1e39' is too large"),
+        ("-2", '"2,5"', "line 3, column 'dose': '2,5' does not use the file's decimal mark"),
+        ("-2", "2,5", "line 3: 4 cells, but the header names 3"),
+        ("-2,", "", "line 3: 2 cells"),
+        ("-2", '"2', "line 3: 1 cells.*stray quote"),
+        ("Genève,well", "Genève,", "line 3, column 'label': the label is empty"),
+        ("Genève,well", "Genève,Ill", "line 3, column 'label': 'Ill' differs from 'ill'"),
+        ("Genève", "Bern.", "line 3, column 'town': 'Bern.' differs from 'Bern'"),
+        ("label", "state", "set data.label.*'dose', 'town', 'state'"),
+        ("town", "dose", "two columns are named 'dose'"),
+        ("town", "", "column 2 has values but no name"),
+        ("well", "ill", "at least two classes"),
+        (CLEAN, LINES[0], "no rows under the header"),
+        (CLEAN, "", "is empty"),
+    ],
+)
+def test_faults_are_located(csv, old, new, message):
+    with pytest.raises(FedcoupleError, match=rf"set\.csv.*{message}"):
+        load_task(csv(CLEAN.replace(old, new)))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_refused(csv, encoding):
+    with pytest.raises(FedcoupleError, match="not UTF-8"):
+        load_task(csv(CLEAN, encoding=encoding))
+
+
+def test_an_ambiguous_number_needs_the_decimal_setting(csv, rows, data):
+    path = csv("dose;label\n1,250;a\n1,250;a\n7;b\n7;b\n").path
+    with pytest.raises(FedcoupleError, match=r"line 2.*could be 1250 or 1\.25; set data\.decimal"):
+        load_task(data(path))
+    for mark, value in ((",", 1.25), (".", 1250)):
+        task = load_task(data(path, decimal=mark))
+        assert rows(task.train, task.test)[0] == (0, [value])
+
+
+@pytest.mark.parametrize("cell", ["person{}", "2024-01-{:02}", "{}%"])
+def test_a_column_that_is_neither_numbers_nor_categories_must_be_ignored(csv, cell):
+    text = "who,size,kind\n" + "".join(f"{cell.format(row)},{row},{row % 2}\n" for row in range(30))
+    with pytest.raises(FedcoupleError, match=r"'who'.*data\.ignore"):
+        load_task(csv(text, label="kind"))
+    assert load_task(csv(text, label="kind", ignore="who")).schema.columns == ("size",)
+    with pytest.raises(FedcoupleError, match="must be classes, not measurements"):
+        load_task(csv(text, label="size"))
+
+
+def test_a_row_of_totals_is_pointed_out(csv, caplog):
+    load_task(csv(CLEAN + "1199.75,,Total\n"))
+    assert "line 6" in caplog.text
+    assert "'Total'" in caplog.text
+
+
+def test_numeric_labels_are_ordered_by_value(csv):
+    assert load_task(csv("x,label\n" + "1,10\n2,2.0\n3,02\n4,-1\n" * 2)).schema.classes == ("-1", "2", "10")
+
+
+def test_a_test_file_is_scaled_like_the_training_file(csv):
+    task = load_task(csv("x,label\n1,a\n1,a\n5,b\n5,b\n", test_path=csv("label,x\nb,7\n", "test").path))
+    assert (len(task.train), task.test.labels.tolist()) == (4, [1])
+    assert task.schema.features(task.test.inputs).tolist() == [[2]]
+
+
+def test_a_site_is_mapped_onto_the_schema(csv):
+    schema = load_task(csv(CLEAN.replace("label", "state"), label="state")).schema
+    site = load_site(csv("State;Note;TOWN;Dose\nWell;x;genève;0,5\nWell;y;Bern;3\n", "site"), schema)
+    assert site.labels.tolist() == [1, 1]
+    assert site.inputs.tolist() == [[0.5, 0, 1], [3, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "dose,town,label\n\n1,Bern,gone\n",
+            "line 3, column 'label': unknown class 'gone'; the task has ill, well",
+        ),
+        ("dose,town,label\n1,Chur,ill\n", "line 2, column 'town': unknown category 'Chur'"),
+        ("town,label\nBern,ill\n", "the column 'dose' is missing"),
+    ],
+)
+def test_a_site_that_does_not_fit(csv, text, message):
+    with pytest.raises(FedcoupleError, match=rf"site\.csv.*{message}"):
+        load_site(csv(text, "site"), load_task(csv(CLEAN)).schema)
+
+
+@pytest.mark.parametrize(("limit", "unit"), [("MAX_CSV_BYTES", "bytes"), ("MAX_CSV_CELLS", "cells")])
+def test_limits(csv, monkeypatch, limit, unit):
+    monkeypatch.setattr(limits, limit, 5)
+    with pytest.raises(FedcoupleError, match=f"{unit} exceed the limit of 5"):
+        load_task(csv(CLEAN))
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(
+    cents=st.lists(st.integers(-(10**12), 10**12), min_size=1, max_size=4),
+    marks=st.sampled_from([(".", ""), (".", ","), (".", "'"), (",", ""), (",", "."), (",", "\u00a0")]),
+)
+def test_formatted_numbers_are_read_back(cents, marks):
+    decimal, group = marks
+    texts = [f"{amount / 100:,.2f}".translate({ord("."): decimal, ord(","): group}) for amount in cents]
+    values = numerals.parse(np.array(texts, np.dtypes.StringDType()), decimal)
+    assert values.tolist() == np.float32([amount / 100 for amount in cents]).tolist()
