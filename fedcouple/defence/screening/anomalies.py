@@ -1,0 +1,45 @@
+"""Signs that an update did not come from training at all, and the bound on its norm."""
+
+import numpy as np
+
+from fedcouple.coupling.robust import centre_and_spread
+from fedcouple.defence.screening.traits import Traits
+
+ALARM = 6.0
+MIN_NORM_RATIO = 3.0
+MIN_ECHOES = 10
+
+DESCRIPTIONS = {
+    "layers": "spreads its change over the layers unlike other clients",
+    "growth": "undoes what other clients learn",
+    "echo": "reverses its own earlier update",
+}
+
+
+def _shortfall(values: np.ndarray, reference: np.ndarray, floor: float) -> np.ndarray:
+    """How far below the reference each value lies, for values that have lost most of a positive norm."""
+    centre, spread = centre_and_spread(reference)
+    return np.where((centre > 0) & (values < centre / 4), (centre - values) / max(spread, floor), 0)
+
+
+def score_anomalies(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
+    """Each kind's score for each update, in σ."""
+    centre, spread = centre_and_spread(reference["layers"])
+    scores = {
+        "layers": (np.abs(traits["layers"] - centre) / np.maximum(1.25 * spread, 0.2)).max(axis=1),
+        "growth": _shortfall(traits["growth"], reference["growth"], floor=0.005),
+    }
+    echoes = reference["echo"][~np.isnan(reference["echo"])]
+    if len(echoes) >= MIN_ECHOES:
+        scores["echo"] = _shortfall(traits["echo"], echoes, floor=0.15)
+    # What every update of a round shows is a change of regime, such as a new learning rate.
+    caution = 1 + 4 / len(reference["growth"])
+    return {kind: (score - (score.min() if len(score) > 2 else 0)) / caution for kind, score in scores.items()}
+
+
+def norm_limit(traits: Traits, reference: Traits) -> float:
+    """The largest norm that passes unshrunk."""
+    centre, spread = centre_and_spread(reference["log_norm"])
+    # When the whole round is larger than the reference, that too is a change of regime.
+    smallest = traits["log_norm"].min() if len(traits["log_norm"]) > 2 else centre
+    return float(np.exp(max(centre, smallest) + max(3 * spread, np.log(MIN_NORM_RATIO))))

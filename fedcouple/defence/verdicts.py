@@ -1,0 +1,32 @@
+"""What became of each update, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    ACCEPTED = "accepted"
+    DOWN_WEIGHTED = "down-weighted"
+    DROPPED = "dropped"
+    BANNED = "banned"
+    REJECTED = "rejected"  # missing or malformed, so never judged
+
+    @property
+    def kept_out(self) -> bool:
+        return self not in (Outcome.ACCEPTED, Outcome.DOWN_WEIGHTED)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    client: str
+    outcome: Outcome = Outcome.ACCEPTED
+    reason: str = ""
+    weight: float = 1.0  # from a screen, the factor on its weight; in a round's result, its share of the step
+    flip: tuple[int, int] | None = None  # the source and target classes that it is accused of
+    score: float | None = None  # the accusation's strength, in σ
+
+
+def class_name(index: int, names: Sequence[str] | None) -> str:
+    name = names[index] if names and index < len(names) else str(index)
+    return f"class {name}" if name.isdigit() else name
