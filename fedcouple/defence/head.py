@@ -9,7 +9,9 @@ from fedcouple.defence.layout import Layout
 from fedcouple.errors import FedcoupleError
 
 MAX_CLASSES = 100_000
-_NEVER_OUTPUT = re.compile(r"embed|emb\b|wte|wpe|weight_[ih]h|recurrent|in_proj|qkv|c_attn|lora_|position", re.I)
+_NEVER_OUTPUT = re.compile(
+    r"embed|emb\b|wte|wpe|weight_[ih]h|recurrent|in_proj|qkv|c_attn|lora_|position", re.I
+)
 
 
 class AmbiguousOutputLayerError(FedcoupleError, ValueError):

@@ -115,11 +115,15 @@ class Pipeline:
             (aggregate.notice,) if aggregate.notice else (),
         )
 
-    def _aggregate(self, number: int, updates: Updates, weights: np.ndarray, rng: np.random.Generator) -> Aggregate:
+    def _aggregate(
+        self, number: int, updates: Updates, weights: np.ndarray, rng: np.random.Generator
+    ) -> Aggregate:
         kept = weights > 0
         if isinstance(self.rule, Mean) or not kept.any():
             return Aggregate(shares(weights))
-        aggregate = self.rule.aggregate(Round(number, updates.subset(kept), weights[kept], self.observer.head, rng))
+        aggregate = self.rule.aggregate(
+            Round(number, updates.subset(kept), weights[kept], self.observer.head, rng)
+        )
         coefficients = np.zeros(len(updates))
         coefficients[kept] = aggregate.coefficients
         return replace(aggregate, coefficients=coefficients)

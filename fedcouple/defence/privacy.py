@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedcouple.defence.options import Fraction, NonNegative, Positive, checked
 from fedcouple.defence.updates import EVERY, Updates
 
 ADJACENCY = "replace all of one client's data; who took part is public"
@@ -29,7 +30,9 @@ class NoisedUpdates:
     noise is drawn at once, which has the same distribution as long as nothing else depends on them.
     """
 
-    def __init__(self, updates: Updates, clips: np.ndarray, deviation: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self, updates: Updates, clips: np.ndarray, deviation: float, rng: np.random.Generator
+    ) -> None:
         self.layout, self.base, self.clients = updates.layout, updates.base, updates.clients
         self._updates, self._clips = updates, clips.astype(updates.layout.dtype)
         self._deviation, self._rng = deviation, rng
@@ -72,7 +75,15 @@ class NoisedUpdates:
 class Privacy:
     """Client-level differential privacy: clip each update to S, then add N(0, σ²S²)."""
 
-    def __init__(self, noise_multiplier: float, clipping_norm: float, noise_on: NoiseOn, delta: float) -> None:
+    @checked
+    def __init__(
+        self,
+        *,
+        noise_multiplier: NonNegative = 0.5,
+        clipping_norm: Positive = 0.1,
+        noise_on: NoiseOn = "update",
+        delta: Fraction = 1e-5,
+    ) -> None:
         self.noise_multiplier = noise_multiplier
         self.clipping_norm = clipping_norm
         self.noise_on = noise_on
@@ -102,7 +113,9 @@ class Privacy:
 
         epsilon = None
         if self._void_because is None:
-            epsilon = float(get_epsilon_gaussian(self._spent**-0.5, self.delta, tol=1e-6)) if self._spent else 0.0
+            epsilon = (
+                float(get_epsilon_gaussian(self._spent**-0.5, self.delta, tol=1e-6)) if self._spent else 0.0
+            )
         return Guarantee(epsilon, self.delta, ADJACENCY, self._nominal, self._void_because)
 
     def state(self) -> dict[str, Any]:

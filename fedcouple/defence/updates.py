@@ -19,7 +19,9 @@ EVERY = slice(None)
 class Updates:
     """A clients × values matrix. Arrays that its methods give out must not be written to."""
 
-    def __init__(self, layout: Layout, base: Arrays, clients: Sequence[str], models: Sequence[Arrays]) -> None:
+    def __init__(
+        self, layout: Layout, base: Arrays, clients: Sequence[str], models: Sequence[Arrays]
+    ) -> None:
         """`base` and `models` hold flat arrays."""
         self.layout = layout
         self.base = base

@@ -1,5 +1,6 @@
 """Bounds the weight that a claimed number of examples can buy."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +17,16 @@ class WeightBound:
     def __init__(self) -> None:
         self._claims: dict[str, float] = {}
 
+    @property
+    def limit(self) -> float:
+        return MAX_RATIO * statistics.median_low(self._claims.values() or [math.inf])
+
     def bound(self, clients: Sequence[str], claims: Sequence[float]) -> np.ndarray:
         for client, claim in zip(clients, claims, strict=True):
             self._claims.pop(client, None)
             self._claims[client] = claim
         self._claims = dict(list(self._claims.items())[-CLIENTS_REMEMBERED:])
-        return np.minimum(claims, MAX_RATIO * statistics.median_low(self._claims.values()))
+        return np.minimum(claims, self.limit)
 
     def state(self) -> dict[str, Any]:
         return {"claims": list(self._claims.items())}

@@ -69,3 +69,16 @@ def _file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise FedcoupleError(f"cannot read the data (see data.path and data.test-path): {error}") from error
+
+
+def shared_task(data: Data) -> Task:
+    """`load_task`, done once in a process however many parts of a run ask."""
+    return _load_once(data.model_dump_json(by_alias=True, include=_SOURCE_SETTINGS))
+
+
+_SOURCE_SETTINGS = {"name", "path", "test_path", "label", "ignore", "decimal"}
+
+
+@functools.lru_cache(maxsize=8)
+def _load_once(settings: str) -> Task:
+    return load_task(Data.model_validate_json(settings))

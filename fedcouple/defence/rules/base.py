@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedcouple.defence.head import Head
+from fedcouple.defence.options import checked
 from fedcouple.defence.updates import Updates
 
 
@@ -52,6 +53,10 @@ def shares(weights: np.ndarray) -> np.ndarray:
 
 class Mean(Rule):
     """FedAvg."""
+
+    @checked
+    def __init__(self) -> None:
+        pass
 
     def aggregate(self, round_: Round) -> Aggregate:
         return Aggregate(shares(round_.weights))

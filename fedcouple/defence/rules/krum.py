@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedcouple.defence.options import Count, Natural, checked
 from fedcouple.defence.rules.base import Aggregate, Round, Rule, shares
 
 
@@ -13,9 +14,10 @@ def krum_scores(squared_distances: np.ndarray, neighbours: int) -> np.ndarray:
 class KrumRule(Rule):
     """Averages the `select` updates that lie closest to their K − f − 2 nearest neighbours."""
 
-    def __init__(self, malicious: int, select: int) -> None:
-        self.malicious = malicious
-        self.select = select
+    @checked
+    def __init__(self, *, num_malicious_nodes: Natural = 0, num_nodes_to_select: Count = 1) -> None:
+        self.malicious = num_malicious_nodes
+        self.select = num_nodes_to_select
 
     def check_seats(self, seats: int) -> None:
         if seats - self.malicious - 2 < 1:
@@ -37,5 +39,6 @@ class KrumRule(Rule):
         return Aggregate(
             shares(chosen * round_.weights),
             reason=f"not among the {self.select} with the lowest Krum score",
-            notice=f"Krum's guarantee is void: it needs K ≥ 2f + 3, and K={count}, f={self.malicious}." * void,
+            notice=f"Krum's guarantee is void: it needs K ≥ 2f + 3, and K={count}, f={self.malicious}."
+            * void,
         )

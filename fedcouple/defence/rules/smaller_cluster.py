@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedcouple.coupling.clusters import project, two_means
+from fedcouple.defence.options import Count, Natural, checked
 from fedcouple.defence.rules.base import Aggregate, Round, Rule, shares
 from fedcouple.errors import FedcoupleError
 
@@ -16,7 +17,8 @@ class SmallerClusterRule(Rule):
     Without a source class it takes, in each round, the row that moved most over the window.
     """
 
-    def __init__(self, source: int | None, window: int) -> None:
+    @checked
+    def __init__(self, *, source: Natural | None = None, window: Count = 5) -> None:
         self.source = source
         self._window: deque[np.ndarray] = deque(maxlen=window)
 

@@ -34,7 +34,9 @@ def score_anomalies(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
         scores["echo"] = _shortfall(traits["echo"], echoes, floor=0.15)
     # What every update of a round shows is a change of regime, such as a new learning rate.
     caution = 1 + 4 / len(reference["growth"])
-    return {kind: (score - (score.min() if len(score) > 2 else 0)) / caution for kind, score in scores.items()}
+    return {
+        kind: (score - (score.min() if len(score) > 2 else 0)) / caution for kind, score in scores.items()
+    }
 
 
 def norm_limit(traits: Traits, reference: Traits) -> float:

@@ -50,7 +50,11 @@ class Cases:
         )
 
     def state(self) -> list[Any]:
-        return [[client, charge, asdict(case)] for client in self._cases for charge, case in self.of(client).items()]
+        return [
+            [client, charge, asdict(case)]
+            for client in self._cases
+            for charge, case in self.of(client).items()
+        ]
 
     def restore(self, state: list[Any]) -> None:
         for client, charge, case in state:

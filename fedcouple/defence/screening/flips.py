@@ -79,7 +79,9 @@ def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> Fli
     )
 
 
-def _spread_from_other_pairs(spread: np.ndarray, first: np.ndarray, second: np.ndarray, classes: int) -> np.ndarray:
+def _spread_from_other_pairs(
+    spread: np.ndarray, first: np.ndarray, second: np.ndarray, classes: int
+) -> np.ndarray:
     """Each pair's spread as its two classes' other pairs suggest it: a floor under chance underestimates."""
     variances = np.zeros((classes, classes))
     variances[first, second] = variances[second, first] = spread**2

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcouple.defence.evidence import SKETCH_WIDTH, Evidence
+from fedcouple.defence.options import checked
 from fedcouple.defence.screening import anomalies
 from fedcouple.defence.screening.cases import Case, Cases, Charge
 from fedcouple.defence.screening.flips import FlipScores, score_flips
@@ -37,6 +38,7 @@ class _Reading:
 class Screen:
     """Judges each update against the federation's own, and each client by what has built up against it."""
 
+    @checked
     def __init__(self, *, cap_participation: bool = True, class_names: Sequence[str] | None = None) -> None:
         self.cap_participation = cap_participation
         self.class_names = class_names
@@ -71,13 +73,17 @@ class Screen:
         for row, client in enumerate(clients):
             verdict = self._weigh(client, readings[row], accused, settled, evidence.population)
             if not verdict.outcome.kept_out:
-                verdict = _bounded(verdict, float(shrinks[row]), float(fair[row]) if self.cap_participation else 1)
+                verdict = _bounded(
+                    verdict, float(shrinks[row]), float(fair[row]) if self.cap_participation else 1
+                )
             verdicts.append(verdict)
 
         trusted = moved & [not verdict.outcome.kept_out for verdict in verdicts]
         self._sketches.update((clients[row], evidence.sketch[row].copy()) for row in np.flatnonzero(trusted))
         self._reference = self._reference.joined(clients, traits, trusted)
-        in_league = {v.client for v in verdicts if v.outcome.kept_out and accused[v.flip or ""] >= ACCOMPLICES}
+        in_league = {
+            v.client for v in verdicts if v.outcome.kept_out and accused[v.flip or ""] >= ACCOMPLICES
+        }
         self._reference.trim(evidence.population, in_league | self.banned.keys())
         return verdicts, shrinks
 
@@ -102,12 +108,19 @@ class Screen:
             shared = {charge for charge, count in self._cases.accused(number).items() if count >= ACCOMPLICES}
             for row, client in enumerate(evidence.clients):
                 for flip in sorted(c for c in shared | self._cases.of(client).keys() if isinstance(c, tuple)):
-                    for pair in np.flatnonzero((flips.sources[row] == flip[0]) & (flips.targets[row] == flip[1])):
+                    for pair in np.flatnonzero(
+                        (flips.sources[row] == flip[0]) & (flips.targets[row] == flip[1])
+                    ):
                         readings[row].update(_flip_reading(flips, row, int(pair)))
         return readings
 
     def _weigh(
-        self, client: str, readings: dict[Charge, _Reading], accused: Counter[Charge], settled: bool, population: int
+        self,
+        client: str,
+        readings: dict[Charge, _Reading],
+        accused: Counter[Charge],
+        settled: bool,
+        population: int,
     ) -> Verdict:
         if client in self.banned:
             return Verdict(client, Outcome.BANNED, self.banned[client], weight=0)
@@ -129,7 +142,8 @@ class Screen:
 
         # A flip disturbs an update in other ways too, and is the more telling charge.
         charge, reading, case = max(
-            proven, key=lambda p: (isinstance(p[0], tuple) and p[1].score >= p[1].alarm, p[1].score / p[1].alarm)
+            proven,
+            key=lambda p: (isinstance(p[0], tuple) and p[1].score >= p[1].alarm, p[1].score / p[1].alarm),
         )
         reason = f"{self._describe(charge, reading)}, {_TIMES.get(case.strikes, f'{case.strikes} times')}"
         outcome = Outcome.DROPPED

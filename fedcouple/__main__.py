@@ -1,0 +1,3 @@
+from fedcouple.cli.main import main
+
+main()

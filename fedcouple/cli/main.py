@@ -1,0 +1,35 @@
+"""The `fedcouple` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from fedcouple.cli import deploy, simulate
+from fedcouple.errors import FedcoupleError
+from fedcouple.launch.processes import OFFLINE, termination_as_interrupt
+
+app = typer.Typer(
+    help="Federated learning on Flower that finds poisoning clients and shows the evidence.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for module in (simulate, deploy):
+    for command in module.COMMANDS:
+        app.command()(command)
+
+
+@app.callback()
+def _options() -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.update(OFFLINE)
+    try:
+        with termination_as_interrupt():
+            app()
+    except FedcoupleError as error:
+        print(f"fedcouple: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,44 @@
+"""`fedcouple simulate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcouple.cli.options import ConfigSource, Out, Overrides, Resume
+
+
+def simulate(
+    source: ConfigSource,
+    overrides: Overrides = None,
+    out: Out = None,
+    resume: Resume = False,
+    origin: Annotated[
+        Path | None, typer.Option("--from", help="Start from another run's model and defence state.")
+    ] = None,
+    origin_round: Annotated[
+        int | None,
+        typer.Option("--from-round", help="The round of that run to start from. By default its last."),
+    ] = None,
+) -> None:
+    """Run a federation on Flower's Ray simulation engine."""
+    from fedcouple.cli.progress import Follower, console, print_outcome
+    from fedcouple.errors import FedcoupleError
+    from fedcouple.launch import simulation
+    from fedcouple.runs.folder import RunFolder
+    from fedcouple.server.checks import checked_config
+    from fedcouple.server.jobs import fresh_folder, prepare
+
+    if resume and out is None:
+        raise FedcoupleError("--resume needs --out: the folder of the run to continue.")
+    config = checked_config(source, overrides or [])
+    job = prepare(config, out or fresh_folder(Path("runs"), config), resume, origin, origin_round)
+    federation = config.federation
+    console.print(f"{config.strategy.name} on {config.data.name}: {federation.clients} clients, in {job.out}")
+    inherited = RunFolder(job.out).about.get("origin", {}).get("round", 0)
+    with Follower([job.out], federation.rounds - inherited) as follower:
+        simulation.simulate([job], follower.update)
+    print_outcome(job.out)
+
+
+COMMANDS = [simulate]

@@ -1,0 +1,72 @@
+"""Builds the strategy that the settings name. It is given nothing of the scenario."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack
+
+from pydantic import ValidationError
+
+from fedcouple import plugins
+from fedcouple.config import Config
+from fedcouple.defence.privacy import Privacy
+from fedcouple.defence.rules.base import Mean, Rule
+from fedcouple.defence.rules.krum import KrumRule
+from fedcouple.defence.rules.smaller_cluster import SmallerClusterRule
+from fedcouple.defence.screening.screen import Screen
+from fedcouple.errors import FedcoupleError, SettingsError
+from fedcouple.settings import describe_error
+from fedcouple.strategies.base import DefendedStrategy, Options
+from fedcouple.strategies.foreign import ForeignStrategy
+from fedcouple.tasks.task import Task
+
+FILTER, PRIVATE = "coupling-filter", "dp-fedavg"
+RULES: dict[str, Callable[..., Rule]] = {
+    "fedavg": Mean,
+    PRIVATE: Mean,
+    "krum": KrumRule,
+    "smaller-cluster": SmallerClusterRule,
+}
+_PRIVACY_OPTIONS = ("noise_multiplier", "clipping_norm", "noise_on", "delta")
+Stage = TypeVar("Stage")
+
+
+def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]) -> DefendedStrategy:
+    """Raises a SettingsError with all that is wrong in [strategy]. Without a task it is good only for that."""
+    name, given, problems = config.strategy.name, config.strategy.options, []
+
+    def take(*keys: str) -> dict[str, Any]:
+        return {key: given.pop(key) for key in keys if key in given}
+
+    def build(kind: Callable[..., Stage], arguments: dict[str, Any]) -> Stage | None:
+        try:
+            return kind(**arguments)
+        except ValidationError as error:
+            problems.extend(describe_error(detail, "strategy") for detail in error.errors())
+        except (FedcoupleError, TypeError, ValueError) as error:
+            problems.append(f"strategy: {error}")
+        return None
+
+    options["class_names"] = task.schema.classes if task else None
+    options["output_layer"] = str(given.pop("output_layer")) if "output_layer" in given else None
+    if plugins.is_import_path(name):
+        own = build(lambda **arguments: ForeignStrategy(plugins.load(name)(**arguments), **options), given)
+        if own is None:
+            raise SettingsError(problems)
+        return own
+
+    screen = build(Screen, take("cap_participation")) if name == FILTER else None
+    rule_name = str(given.pop("aggregator", "fedavg")) if name == FILTER else name
+    if rule_name not in RULES:
+        key, known = (
+            ("aggregator", [*RULES]) if name == FILTER else ("name", [FILTER, *RULES, "an import path"])
+        )
+        raise SettingsError([*problems, f"strategy.{key}: {rule_name!r} is not one of {', '.join(known)}"])
+    noise = take(*_PRIVACY_OPTIONS)
+    privacy = build(Privacy, noise) if noise or rule_name == PRIVATE else None
+    if isinstance(given.get("source"), int | str):
+        given["source"] = build(task.schema.class_index, {"ref": given["source"]}) if task else None
+    rule = build(RULES[rule_name], given)
+    if rule:
+        build(rule.check_seats, {"seats": config.federation.per_round})
+    if problems:
+        raise SettingsError(problems)
+    return DefendedStrategy(rule=rule, screen=screen, privacy=privacy, **options)

@@ -1,0 +1,86 @@
+"""Holds settings against each other and against the data, before anything starts."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from fedcouple import plugins
+from fedcouple.config import Config
+from fedcouple.errors import FedcoupleError, SettingsError
+from fedcouple.scenario.truth import ATTACKS, FLIP, Scenario
+from fedcouple.server.catalogue import build_strategy
+from fedcouple.settings import Flat, parse_overrides, read_source, validate
+from fedcouple.tasks.loading import shared_task
+from fedcouple.tasks.partitions import partition
+from fedcouple.tasks.task import Schema
+
+
+def checked_config(source: str, overrides: Sequence[str] = (), *, simulated: bool = True) -> Config:
+    changes, malformed = parse_overrides(overrides)
+    return checked(read_source(source) | changes, malformed, simulated=simulated)
+
+
+def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool = True) -> Config:
+    """Raises one SettingsError with every problem. A deployment's clients bring their own data and attacks."""
+    config, bad = validate(flat)
+    problems = [*earlier_problems, *bad.values()]
+
+    def attempt(check: Callable[[], object], key: str = "") -> bool:
+        try:
+            check()
+        except FedcoupleError as error:
+            problems.extend(getattr(error, "problems", [f"{key}: {error}" if key else str(error)]))
+            return False
+        return True
+
+    federation = config.federation
+    if federation.per_round > federation.clients and "federation.clients" not in bad:
+        problems.append(
+            f"federation.per-round: {federation.per_round} seats, but only {federation.clients} clients"
+        )
+    if simulated:
+        problems.extend(_cast_problems(config))
+    data_loads = not {"data.name", "data.path"} & bad.keys() and attempt(lambda: shared_task(config.data))
+    task = shared_task(config.data) if data_loads else None
+    attempt(lambda: build_strategy(config, task, fraction_evaluate=1.0))
+    if task and config.model.name != "default":
+        attempt(lambda: _try_model(config, task.schema))
+    if task and simulated:
+        attempt(lambda: partition(task, config.data, federation.clients, config.seed))
+        problems.extend(_class_problems(config, task.schema))
+    if simulated and plugins.is_import_path(config.attack.name):
+        attempt(lambda: plugins.load(config.attack.name), "attack.name")
+    if problems:
+        raise SettingsError(problems)
+    return config
+
+
+def _try_model(config: Config, schema: Schema) -> None:
+    from fedcouple.tasks.models import build_model  # loads torch, which the default model's check can spare
+
+    build_model(config, schema)
+
+
+def _cast_problems(config: Config) -> Iterator[str]:
+    attack, names = config.attack, Scenario(config).indices
+    if attack.name not in ATTACKS and not plugins.is_import_path(attack.name):
+        yield f"attack.name: {attack.name!r} is not one of {', '.join(ATTACKS)}, or an import path"
+    if not attack.target or (attack.name == FLIP and len(attack.source) != len(attack.target)):
+        yield "attack.target: give one target for each source"
+    for key in ("exclude", "pardon"):
+        for client in getattr(config.federation, key):
+            if client not in names:
+                yield f"federation.{key}: there is no {client!r}; clients are client-0 to client-{len(names) - 1}"
+    if names.keys() <= set(config.federation.exclude) or (attack.absent and attack.malicious == 1):
+        yield "federation.exclude: no client is left to train"
+
+
+def _class_problems(config: Config, schema: Schema) -> Iterator[str]:
+    attack = config.attack
+    indices: dict[str, list[int]] = {"source": [], "target": []}
+    for key, found in indices.items():
+        for reference in getattr(attack, key):
+            try:
+                found.append(schema.class_index(reference))
+            except FedcoupleError as error:
+                yield f"attack.{key}: {error}"
+    if attack.name == FLIP and any(s == t for s, t in zip(*indices.values(), strict=False)):
+        yield "attack.target: a class cannot be flipped to itself"

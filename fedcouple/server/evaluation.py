@@ -1,0 +1,73 @@
+"""Scores the global model on the server's test set."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedcouple.config import Config
+from fedcouple.defence.layout import Arrays
+from fedcouple.scenario.trigger import stamped
+from fedcouple.seeds import stream
+from fedcouple.tasks.models import build_model
+from fedcouple.tasks.task import Schema, Task
+from fedcouple.tasks.tuning import for_evaluation, pick_device, tuned
+from fedcouple.tasks.weights import load_arrays
+
+BATCH_VALUES = 50_000  # of input: a small network's activations then stay in the cache
+_seeding = threading.Lock()  # torch has one generator, and a sweep's jobs share the process
+_workers = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2))
+
+
+def initial_model(config: Config, schema: Schema) -> nn.Module:
+    with _seeding:
+        torch.manual_seed(int(stream(config.seed, "model").integers(2**63)))
+        return tuned(build_model(config, schema), schema.shape, pick_device(config.engine.device))
+
+
+def scores_of(labels: np.ndarray, predictions: np.ndarray, classes: int) -> dict[str, Any]:
+    """Accuracy, and each class's recall and F1: None for a class that has no test example."""
+    held = np.bincount(labels, minlength=classes)
+    named = np.bincount(predictions, minlength=classes)
+    hits = np.bincount(labels[labels == predictions], minlength=classes)
+    return {
+        "accuracy": round(float(hits.sum() / held.sum()), 6),
+        "recall": [round(float(h / n), 6) if n else None for h, n in zip(hits, held, strict=True)],
+        "f1": [
+            round(float(2 * h / (n + m)), 6) if n else None for h, n, m in zip(hits, held, named, strict=True)
+        ],
+    }
+
+
+class Evaluator:
+    def __init__(self, model: nn.Module, task: Task, backdoor_target: int | None = None) -> None:
+        self._model, self._task, self._backdoor_target = model, task, backdoor_target
+        self._device = next(model.parameters()).device
+        self._batch = int(np.clip(BATCH_VALUES // np.prod(task.schema.shape), 16, 1024))
+        if self._device.type == "cuda":
+            self._batch *= 16
+
+    def evaluate(self, arrays: Arrays) -> tuple[dict[str, Any], list[list[int]]]:
+        """The scores, and the confusion matrix's cells above 0 as (label, prediction, count)."""
+        load_arrays(self._model, arrays)
+        model, test = for_evaluation(self._model), self._task.test
+        labels, predictions = np.asarray(test.labels), self._predict(model, test.inputs)
+        classes = len(self._task.schema.classes)
+        scores = scores_of(labels, predictions, classes)
+        if (target := self._backdoor_target) is not None:
+            triggered = self._predict(model, stamped(test.inputs[labels != target]))
+            scores["attack_success"] = round(float(np.mean(triggered == target)), 6)
+        cells, counts = np.unique(labels * classes + predictions, return_counts=True)
+        return scores, np.stack([cells // classes, cells % classes, counts], axis=1).tolist()
+
+    def _predict(self, model: nn.Module, inputs: np.ndarray) -> np.ndarray:
+        @torch.inference_mode()
+        def predict(start: int) -> np.ndarray:
+            features = self._task.schema.features(inputs[start : start + self._batch])
+            return model(torch.from_numpy(features).to(self._device)).argmax(dim=1).cpu().numpy()
+
+        return np.concatenate(list(_workers.map(predict, range(0, len(inputs), self._batch))))

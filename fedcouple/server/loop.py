@@ -1,0 +1,122 @@
+"""Runs one job's rounds. Each round is evaluated and recorded while the next one trains."""
+
+import contextlib
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from fedcouple.defence.layout import Arrays
+from fedcouple.defence.pipeline import RoundResult
+from fedcouple.errors import FedcoupleError
+from fedcouple.runs.folder import Checkpoint, Line, RunFolder
+from fedcouple.runs.lines import line_of
+from fedcouple.runs.storage import pack, write_json
+from fedcouple.runs.writer import RunWriter, mark
+from fedcouple.scenario.truth import Scenario
+from fedcouple.server.catalogue import build_strategy
+from fedcouple.server.evaluation import Evaluator, initial_model
+from fedcouple.server.jobs import Job
+from fedcouple.server.roster import Roster, RosterGrid
+from fedcouple.server.umpire import Umpire
+from fedcouple.strategies.codec import to_record
+from fedcouple.tasks.loading import shared_task
+from fedcouple.tasks.weights import arrays_of, load_arrays
+
+
+def run_job(grid: Grid, job: Job, roster: Roster, scenario: Scenario | None = None) -> None:
+    """Without a scenario, sampling and noise come from OS entropy and no ground truth is recorded."""
+    folder = RunFolder(job.out)
+    with contextlib.closing(RunWriter(folder, job.config.engine.history_megabytes)) as writer:
+        try:
+            _Run(RosterGrid(grid, roster), job, writer, scenario).finish()
+        except Exception as error:
+            cause = str(error) if isinstance(error, FedcoupleError) else f"{type(error).__name__}: {error}"
+            with contextlib.suppress(FedcoupleError):  # a full disk may be the very cause
+                mark(folder, "failed", error=cause)
+            raise
+
+
+class _Run:
+    def __init__(self, grid: RosterGrid, job: Job, writer: RunWriter, scenario: Scenario | None) -> None:
+        self.grid, self.config, self.writer = grid, job.config, writer
+        task = shared_task(self.config.data)
+        self.umpire = Umpire(scenario, task) if scenario else None
+        if self.umpire:
+            writer.folder.describe(truth=self.umpire.truth())
+        self.strategy = build_strategy(
+            self.config,
+            task,
+            fraction_train=1e-9,  # so that the minimum is the number of seats
+            min_train_nodes=self.config.federation.per_round,
+            sampler=scenario.sample if scenario else None,
+            seed=self.config.seed if scenario else None,
+        )
+        self.strategy.waits_for_nodes = False
+        network = initial_model(self.config, task.schema)
+        self.evaluator = Evaluator(network, task, self.umpire.backdoor_target if self.umpire else None)
+        self.done, self.pardoned = 0, list[str]()
+        if checkpoint := writer.folder.checkpoint():
+            load_arrays(network, checkpoint.model)
+            self._continue_from(checkpoint)
+        self.model: Arrays = arrays_of(network)
+
+    def _continue_from(self, checkpoint: Checkpoint) -> None:
+        self.done, pipeline = checkpoint.round, self.strategy.pipeline
+        pipeline.restore(checkpoint.defence)
+        if pipeline.screen and "screen" not in checkpoint.defence:
+            # The earlier rounds ran without the filter, but their evidence can still calibrate it.
+            for number, evidence in self.writer.folder.evidence(until=self.done):
+                pipeline.screen.judge(number, evidence)
+        self.pardoned = self.config.federation.pardon
+        granted = checkpoint.pardoned if self.writer.folder.own_rounds() else []
+        for client in set(self.pardoned) - set(granted):
+            self.strategy.lift_ban(client)
+
+    def finish(self) -> None:
+        recorded: Future[None] | None = None
+        with ThreadPoolExecutor(1) as background:
+            for number in range(self.done + 1, self.config.federation.rounds + 1):
+                result, line = self._train(number)
+                checkpoint = Checkpoint(
+                    number, dict(self.model), self.strategy.pipeline.state(), self.pardoned
+                )
+                if recorded:
+                    recorded.result()
+                recorded = background.submit(self._record, result, line, self.model, pack(vars(checkpoint)))
+        if recorded:
+            recorded.result()
+        self.writer.complete(self.model, self.strategy.banned)
+
+    def _train(self, number: int) -> tuple[RoundResult, Line]:
+        strategy, federation = self.strategy, self.config.federation
+        absent = self.umpire.absent(number) if self.umpire else ()
+        self.grid.left_out = {*federation.exclude, *absent, *strategy.banned}
+        instructions = strategy.configure_train(number, to_record(self.model), ConfigRecord(), self.grid)
+        replies = self.grid.send_and_receive(instructions, timeout=federation.deadline)
+        started = time.perf_counter()
+        strategy.aggregate_train(number, replies)
+        elapsed = time.perf_counter() - started
+        result, self.model = strategy.last_round, strategy.referee.model
+        assert result is not None
+        line = line_of(result) | {"server_seconds": round(elapsed, 5)}
+        if result.notices:
+            line["notices"] = list(result.notices)
+        if self.umpire:
+            self.umpire.label(line)
+            # Simulated clients are our own code: if all of them fail, so would the rest of the run.
+            if result.verdicts and all(reply.has_error() for reply in replies):
+                reason = replies[0].error.reason if replies else "no reply before federation.deadline"
+                raise FedcoupleError(f"Every client failed in round {number}: {str(reason)[-1500:]}")
+        return result, line
+
+    def _record(self, result: RoundResult, line: Line, model: Arrays, checkpoint: bytes) -> None:
+        federation = self.config.federation
+        if result.number >= min(federation.evaluate_from, federation.rounds):
+            scores, cells = self.evaluator.evaluate(model)
+            line.update(scores)
+            write_json(
+                self.writer.folder.path / "confusion.json", {"round": result.number, "cells": cells}, None
+            )
+        self.writer.append(line, result.evidence, checkpoint)

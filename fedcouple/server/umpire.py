@@ -1,0 +1,45 @@
+"""Writes a simulation's ground truth into its record, after the defence has had its say."""
+
+from typing import Any
+
+import numpy as np
+
+from fedcouple.runs.folder import Line
+from fedcouple.scenario.truth import BACKDOORS, FLIP, Scenario
+from fedcouple.tasks.partitions import partition
+from fedcouple.tasks.task import Task
+
+
+class Umpire:
+    def __init__(self, scenario: Scenario, task: Task) -> None:
+        self._scenario, config = scenario, scenario.config
+        self._attack = attack = config.attack
+        self._sources = [task.schema.class_index(source) for source in attack.source]
+        self._targets = [task.schema.class_index(target) for target in attack.target]
+        self.backdoor_target = self._targets[0] if attack.name in BACKDOORS and attack.malicious else None
+        # A flipper that holds nothing to flip sends honest updates.
+        self._armed = np.ones(config.federation.clients, bool)
+        if attack.name == FLIP:
+            is_source = np.isin(task.train.labels, self._sources) & (attack.portion > 0)
+            rows = partition(task, config.data, config.federation.clients, config.seed)
+            self._armed = np.array([is_source[own].any() for own in rows])
+
+    def truth(self) -> dict[str, Any]:
+        flips = zip(self._sources, self._targets, strict=True) if self._attack.name == FLIP else ()
+        return {
+            "malicious": self._scenario.malicious_names(),
+            "attack": self._attack.name,
+            "start": self._attack.start,
+            "flips": [list(flip) for flip in flips],
+        }
+
+    def absent(self, number: int) -> list[str]:
+        return (
+            self._scenario.malicious_names() if self._attack.absent and number >= self._attack.start else []
+        )
+
+    def label(self, line: Line) -> None:
+        for update in line["updates"]:
+            client = update["client"]
+            armed = bool(self._armed[self._scenario.indices[client]])
+            update["poisoned"] = armed and self._scenario.attacks(client, line["round"])
