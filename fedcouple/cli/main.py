@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fedcouple.cli import deploy, simulate
+from fedcouple.cli import deploy, simulate, sweep
 from fedcouple.errors import FedcoupleError
 from fedcouple.launch.processes import OFFLINE, termination_as_interrupt
 
@@ -15,14 +15,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (simulate, deploy):
+for module in (simulate, sweep, deploy):
     for command in module.COMMANDS:
         app.command()(command)
-
-
-@app.callback()
-def _options() -> None:
-    pass
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from flwr.proto.federation_config_pb2 import SimulationConfig
 
-from fedcouple.config import Engine
+from fedcouple.config import Config, Engine
 from fedcouple.launch.processes import TUNED, Supervisor, free_port
 from fedcouple.launch.superlink import SuperLink
 from fedcouple.runs.folder import RunFolder
@@ -19,8 +19,9 @@ MAX_NODES = 100
 STATUS_SECONDS = 2.0
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def worker_count(configs: Sequence[Config]) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return configs[0].engine.workers or min(cores, sum(config.federation.per_round for config in configs))
 
 
 def _gpus(engine: Engine) -> int:
@@ -46,7 +47,7 @@ def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None
     """Returns when each job has completed or failed; its folder says which. The first job's engine serves all."""
     engine = jobs[0].config.engine
     seats = max(job.config.federation.per_round for job in jobs)
-    workers = engine.workers or min(_cores(), seats * len(jobs))
+    workers = worker_count([job.config for job in jobs])
     at_once = -(-workers // seats) + 1  # one more than fills the workers, to cover the gaps between rounds
     nodes = min(MAX_NODES, max(job.config.federation.clients for job in jobs))
     variables = TUNED | {

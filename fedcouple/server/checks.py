@@ -19,7 +19,7 @@ def checked_config(source: str, overrides: Sequence[str] = (), *, simulated: boo
 
 
 def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool = True) -> Config:
-    """Raises one SettingsError with every problem. A deployment's clients bring their own data and attacks."""
+    """Raises one SettingsError with every problem. Deployed clients bring their own data and attacks."""
     config, bad = validate(flat)
     problems = [*earlier_problems, *bad.values()]
 
@@ -68,7 +68,7 @@ def _cast_problems(config: Config) -> Iterator[str]:
     for key in ("exclude", "pardon"):
         for client in getattr(config.federation, key):
             if client not in names:
-                yield f"federation.{key}: there is no {client!r}; clients are client-0 to client-{len(names) - 1}"
+                yield f"federation.{key}: no {client!r} among client-0 to client-{len(names) - 1}"
     if names.keys() <= set(config.federation.exclude) or (attack.absent and attack.malicious == 1):
         yield "federation.exclude: no client is left to train"
 

@@ -53,8 +53,8 @@ def prepare(
     if origin_round is not None and not origin:
         raise FedcoupleError("--from-round needs --from.")
     if resume:
-        _prepare_resume(config, RunFolder(out))
-        return Job(config, out.absolute())
+        _check_resume(config, RunFolder(out))
+        return reopen(config, RunFolder(out))
     return create(config, out, _starting_point(config, RunFolder(origin), origin_round) if origin else None)
 
 
@@ -65,7 +65,7 @@ def create(config: Config, out: Path, origin: tuple[Path, int] | None) -> Job:
     return Job(config, RunFolder.create(out, config.as_dict(), classes=classes, **about).path)
 
 
-def _prepare_resume(config: Config, folder: RunFolder) -> None:
+def _check_resume(config: Config, folder: RunFolder) -> None:
     before, now = flatten(folder.settings()), flatten(config.as_dict())
     problems = [
         f"{key}: the run has {before.get(key)!r}, not {now.get(key)!r}"
@@ -78,9 +78,14 @@ def _prepare_resume(config: Config, folder: RunFolder) -> None:
     done = max(folder.numbers_of("checkpoints"), default=0)
     if config.federation.rounds < done:
         raise SettingsError([f"federation.rounds: the run has already done {done}"])
+
+
+def reopen(config: Config, folder: RunFolder) -> Job:
+    """A job that goes on where an earlier one stopped."""
     claim(folder).release()
     write_atomically(folder.path / "config.toml", tomli_w.dumps(config.as_dict()).encode())
     mark(folder, "running")
+    return Job(config, folder.path)
 
 
 def _starting_point(config: Config, origin: RunFolder, number: int | None) -> tuple[Path, int]:

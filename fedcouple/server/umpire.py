@@ -38,8 +38,9 @@ class Umpire:
             self._scenario.malicious_names() if self._attack.absent and number >= self._attack.start else []
         )
 
+    def poisoned(self, client: str, number: int) -> bool:
+        return bool(self._armed[self._scenario.indices[client]]) and self._scenario.attacks(client, number)
+
     def label(self, line: Line) -> None:
         for update in line["updates"]:
-            client = update["client"]
-            armed = bool(self._armed[self._scenario.indices[client]])
-            update["poisoned"] = armed and self._scenario.attacks(client, line["round"])
+            update["poisoned"] = self.poisoned(update["client"], line["round"])

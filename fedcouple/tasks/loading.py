@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from fedcouple import plugins
@@ -12,6 +13,7 @@ from fedcouple.tasks.cache import Source, cached
 from fedcouple.tasks.task import Examples, Schema, Task
 
 OWN_FILES = "files"
+_SOURCE_SETTINGS = {"name", "path", "test_path", "label", "ignore", "decimal"}
 
 
 def load_task(data: Data) -> Task:
@@ -76,9 +78,6 @@ def shared_task(data: Data) -> Task:
     return _load_once(data.model_dump_json(by_alias=True, include=_SOURCE_SETTINGS))
 
 
-_SOURCE_SETTINGS = {"name", "path", "test_path", "label", "ignore", "decimal"}
-
-
-@functools.lru_cache(maxsize=8)
+@lru_cache(maxsize=8)
 def _load_once(settings: str) -> Task:
     return load_task(Data.model_validate_json(settings))

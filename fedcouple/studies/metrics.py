@@ -1,0 +1,178 @@
+"""What a sweep can report of a cell."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedcouple.config import Attack, Config, Strategy
+from fedcouple.coupling.clusters import project, two_means
+from fedcouple.coupling.definition import Separation, separation
+from fedcouple.coupling.spectral import split
+from fedcouple.defence.rules.base import shares
+from fedcouple.defence.weights import WeightBound
+from fedcouple.runs.folder import Line, RunFolder
+from fedcouple.runs.lines import detection
+from fedcouple.scenario.truth import FLIP, Scenario
+from fedcouple.server.umpire import Umpire
+from fedcouple.tasks.loading import shared_task
+from fedcouple.tasks.partitions import partition
+
+
+def reference_for(config: Config) -> Config:
+    """The same run with the attackers left out, under plain averaging: what a defence can hope for."""
+    attack = Attack(malicious=config.attack.malicious, start=config.attack.start, absent=True)
+    return config.model_copy(update={"attack": attack, "strategy": Strategy(name="fedavg")})
+
+
+def undefended_poison(config: Config) -> float:
+    """The weight that plain averaging would give poisoned updates. It follows from the seats and sizes."""
+    task, scenario, bound = shared_task(config.data), Scenario(config), WeightBound()
+    umpire, rows = (
+        Umpire(scenario, task),
+        partition(task, config.data, config.federation.clients, config.seed),
+    )
+    present, total = sorted(scenario.indices.keys() - config.federation.exclude), 0.0
+    for number in range(1, config.federation.rounds + 1):
+        seated = sorted(scenario.sample(number, present, config.federation.per_round))
+        weights = shares(bound.bound(seated, [len(rows[scenario.indices[client]]) for client in seated]))
+        total += float(weights @ [umpire.poisoned(client, number) for client in seated])
+    return total
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A finished cell."""
+
+    config: Config
+    folder: RunFolder
+    last_rounds: int
+    window: int
+    since: int  # rounds up to here ran under another strategy
+    reference: "Measured | None" = None
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return [line for line in self.folder.rounds() if line["round"] > self.since] or self.folder.rounds()
+
+    @cached_property
+    def victims(self) -> list[int]:
+        return [shared_task(self.config.data).schema.class_index(ref) for ref in self.config.attack.source]
+
+    @cached_property
+    def detection(self) -> dict[str, Any]:
+        return detection(self.lines, self.folder.summary()["banned"], Scenario(self.config).malicious_names())
+
+    def score(self, key: str) -> float | None:
+        return _mean(line.get(key) for line in self.lines[-self.last_rounds :])
+
+    def by_class(self, key: str, classes: Iterable[int]) -> list[float | None]:
+        last = [line[key] for line in self.lines[-self.last_rounds :] if line.get(key)]
+        return [_mean(scores[index] for scores in last) for index in classes]
+
+    @property
+    def others(self) -> list[int]:
+        return [index for index in range(len(self.folder.about["classes"])) if index not in self.victims]
+
+    def recall_lost(self) -> float | None:
+        """With several flips, the worst victim's."""
+        if self.reference is None or self.config.attack.name != FLIP:
+            return None
+        both = (run.by_class("recall", self.victims) for run in (self.reference, self))
+        losses = [
+            hoped - got for hoped, got in zip(*both, strict=True) if hoped is not None and got is not None
+        ]
+        return max(losses, default=None)
+
+    def accuracy_lost(self) -> float | None:
+        hoped, got = self.reference and self.reference.score("accuracy"), self.score("accuracy")
+        return None if hoped is None or got is None else hoped - got
+
+    def kept_out(self) -> float | None:
+        undefended = undefended_poison(self.config)
+        return 1 - self.detection["poisoned_weight"] / undefended if undefended else None
+
+    @cached_property
+    def recent_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The window's sketched updates to the victim's output row, and which were poisoned."""
+        lines = {line["round"]: line for line in self.folder.rounds()[-self.window :]}
+        rows, poisoned = [], []
+        for number, evidence in self.folder.evidence():
+            if number in lines and evidence.classes:
+                truth = {update["client"]: update["poisoned"] for update in lines[number]["updates"]}
+                rows.append(evidence.row_sketches[:, self.victims[0]])
+                poisoned += [truth[client] for client in evidence.clients]
+        return np.concatenate(rows or [np.zeros((0, 1))]), np.array(poisoned, bool)
+
+    @cached_property
+    def separation(self) -> Separation | None:
+        rows, poisoned = self.recent_rows
+        return separation(rows, poisoned) if poisoned.any() and not poisoned.all() else None
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        rows = self.recent_rows[0]
+        return two_means(project(rows)) if len(rows) else np.zeros(0, int)
+
+    def cluster_agreement(self) -> float | None:
+        """How well the two clusters match the truth, whichever of them is the poison."""
+        matching = _mean(self.clusters == self.recent_rows[1])
+        return None if matching is None or not self.recent_rows[1].any() else max(matching, 1 - matching)
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    measure: Callable[[Measured], float | None]
+    format: str = ".3f"
+    needs_reference: bool = False
+
+
+METRICS = {
+    "accuracy": Metric("Accuracy", lambda run: run.score("accuracy")),
+    "victim-recall": Metric("Victim's recall", lambda run: _mean(run.by_class("recall", run.victims))),
+    "victim-f1": Metric("Victim's F1", lambda run: _mean(run.by_class("f1", run.victims))),
+    "rest-recall": Metric("Other classes' recall", lambda run: _mean(run.by_class("recall", run.others))),
+    "attack-success": Metric("Backdoor success rate", lambda run: run.score("attack_success")),
+    "recall-lost": Metric("Victim's recall lost", Measured.recall_lost, needs_reference=True),
+    "accuracy-lost": Metric("Accuracy lost", Measured.accuracy_lost, needs_reference=True),
+    "kept-out": Metric("Poison kept out", Measured.kept_out, ".1%"),
+    "honest-dropped": Metric(
+        "Honest updates dropped",
+        lambda run: _share(run.detection["honest_dropped"], run.detection["honest_updates"]),
+        ".1%",
+    ),
+    "malicious-banned": Metric("Attackers banned", lambda run: run.detection["malicious_banned"], ".3g"),
+    "honest-banned": Metric("Honest clients banned", lambda run: run.detection["honest_banned"], ".3g"),
+    "server-ms": Metric(
+        "Server time a round, ms",
+        lambda run: 1000 * float(np.median([line["server_seconds"] for line in run.lines])),
+        ".1f",
+    ),
+    "epsilon": Metric("Nominal ε", lambda run: run.lines[-1].get("privacy", {}).get("epsilon"), ".4g"),
+    "poisoned-share": Metric("Poisoned share of the window", lambda run: _mean(run.recent_rows[1]), ".2f"),
+    "definition-1": Metric(
+        "Definition 1 holds", lambda run: run.separation and run.separation.coupled, ".2g"
+    ),
+    "theorem-1": Metric(
+        "Theorem 1's condition holds", lambda run: run.separation and run.separation.theorem_applies, ".2g"
+    ),
+    "split-p": Metric("Label-free p-value", lambda run: split(run.recent_rows[0]).p_value),
+    "cluster-agreement": Metric("KMeans agrees with the truth", Measured.cluster_agreement, ".2f"),
+    "smaller-cluster-poisoned": Metric(
+        "Poisoned share of the smaller cluster",
+        lambda run: _mean(run.recent_rows[1][run.clusters == 1]),
+        ".2f",
+    ),
+}

@@ -1,0 +1,93 @@
+"""A sweep's cells, the work that they still need, and their results."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedcouple.config import Config
+from fedcouple.errors import SettingsError
+from fedcouple.launch.simulation import worker_count
+from fedcouple.runs.folder import RunFolder
+from fedcouple.studies.metrics import METRICS, Measured, reference_for
+from fedcouple.studies.plan import Branch, Plan, branch_of
+from fedcouple.studies.sweep_file import Cell, Sweep
+
+START_SECONDS = 10.0
+SHORTEST_ROUND_SECONDS = 0.06
+
+
+@dataclass(frozen=True)
+class Result:
+    cell: Cell
+    folder: Path
+    run: Measured | None
+    values: dict[str, float | None]
+    error: str = ""
+
+
+class Study:
+    def __init__(self, sweep: Sweep, store: Path) -> None:
+        self.file, self.cells = sweep.file, sweep.cells
+        if unknown := [name for name in self.file.metrics if name not in METRICS]:
+            raise SettingsError(f"metrics: {name!r} is not one of {', '.join(METRICS)}" for name in unknown)
+        self._with_references = any(METRICS[name].needs_reference for name in self.file.metrics)
+        configs = [cell.config for cell in self.cells]
+        configs += [reference_for(config) for config in configs if self._with_references]
+        self.rounds_if_separate = sum(config.federation.rounds for config in configs)
+        self.plan = Plan(store.absolute())
+        self.plan.add(self._run_of(config) for config in configs)
+        self.rounds_left = sum(stretch.rounds_left for stretch in self.plan.stretches)
+
+    def _run_of(self, config: Config) -> tuple[Branch, int]:
+        evaluated = None if self.file.evaluate_every_round else self.file.last_rounds
+        return branch_of(config, evaluated, self.file.prefix_strategy), config.federation.rounds
+
+    def estimate_seconds(self) -> float:
+        """From the time that one client takes here for each kind of training."""
+        timed: dict[str, float] = {}
+        total = START_SECONDS
+        for stretch in self.plan.stretches:
+            config = stretch.config
+            kind = repr((config.data.name, config.model, config.training.epochs, config.training.batch_size))
+            if kind not in timed:
+                timed[kind] = _client_seconds(config)
+            # Evaluating is about a third of a round's training.
+            work = (
+                timed[kind] * config.federation.per_round * (1.35 if self.file.evaluate_every_round else 1.1)
+            )
+            total += stretch.rounds_left * max(work / worker_count([config]), SHORTEST_ROUND_SECONDS)
+        return total
+
+    def results(self) -> list[Result]:
+        results = []
+        for cell in self.cells:
+            needed = [cell.config, *([reference_for(cell.config)] if self._with_references else [])]
+            folders = [RunFolder(self.plan.folder(*self._run_of(config))) for config in needed]
+            unfinished = [summary for f in folders if (summary := f.summary())["status"] != "completed"]
+            if unfinished:
+                results.append(
+                    Result(cell, folders[0].path, None, {}, unfinished[0].get("error", "it did not finish"))
+                )
+                continue
+            since = cell.config.attack.start - 1 if self.file.prefix_strategy else 0
+            span = (self.file.last_rounds, cell.window, since)
+            reference = Measured(needed[1], folders[1], *span) if self._with_references else None
+            run = Measured(cell.config, folders[0], *span, reference)
+            values = {name: METRICS[name].measure(run) for name in self.file.metrics}
+            results.append(
+                Result(
+                    cell, folders[0].path, run, {k: v if v is None else float(v) for k, v in values.items()}
+                )
+            )
+        return results
+
+
+def _client_seconds(config: Config) -> float:
+    from fedcouple.client.app import simulated_client  # loads torch, which a finished sweep can spare
+    from fedcouple.tasks.weights import arrays_of
+
+    on_cpu = config.model_copy(update={"engine": config.engine.model_copy(update={"device": "cpu"})})
+    client = simulated_client(on_cpu.model_dump_json(by_alias=True), 0)
+    started = time.perf_counter()
+    client.train(arrays_of(client.model), 1, config.training)
+    return time.perf_counter() - started

@@ -1,0 +1,145 @@
+"""Reads a sweep file into its cells."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from fedcouple.config import Config, Count, Section
+from fedcouple.errors import SettingsError
+from fedcouple.server.checks import checked
+from fedcouple.settings import (
+    Flat,
+    anchored,
+    describe_error,
+    flatten,
+    parse_overrides,
+    read_source,
+    read_toml,
+)
+
+MAX_CELLS = 10_000
+Seeds = Annotated[list[int], Field(min_length=1)]
+
+
+class Level(Section):
+    """A row or a column. Its other keys are settings."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=True)
+
+    label: str
+    base: str | None = None
+    seeds: Seeds | None = None
+    window: Count | None = None
+    skip: list[str] = []  # a row's: the labels of columns that it leaves empty
+    published: dict[str, list[float]] = {}  # a row's: by metric, a value or nan for each column
+
+
+class SweepFile(Section):
+    title: str = "Sweep"
+    base: str | None = None
+    seeds: Seeds | None = None
+    metrics: Annotated[list[str], Field(min_length=1)] = ["accuracy", "victim-recall"]
+    last_rounds: Count = 1  # scores are the mean over these
+    evaluate_every_round: bool = True
+    prefix_strategy: str | None = None  # takes the strategy's place before attack.start
+    window: Count = 5  # rounds, for the metrics and pictures of clusters
+    scatter: bool = False
+    settings: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    rows: list[Level] = []
+    columns: list[Level] = []
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: str
+    column: str
+    config: Config
+    window: int
+    published: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    file: SweepFile
+    cells: list[Cell]
+
+
+def read_sweep(
+    path: Path, overrides: Sequence[str] = (), data_paths: Sequence[str] = (), only: Sequence[str] = ()
+) -> Sweep:
+    """`data_paths` holds NAME=PATH. `only` keeps the cells whose "row / column" contains any of its texts."""
+    try:
+        file = SweepFile.model_validate(read_toml(path))
+    except ValidationError as error:
+        raise SettingsError(describe_error(detail) for detail in error.errors()) from None
+    changes, problems = parse_overrides(overrides)
+    places = dict(entry.partition("=")[::2] for entry in data_paths)
+    problems += [f"--data {name}: write NAME=PATH" for name, place in places.items() if not place]
+    axes = _axes(file)
+    if math.prod(map(len, axes)) * len(file.seeds or [0]) > MAX_CELLS:
+        raise SettingsError([f"the sweep has more than the limit of {MAX_CELLS:,} cells"])
+
+    cells = []
+    for levels in itertools.product(*axes):
+        *row_levels, column = levels
+        row = ", ".join(level.label for level in row_levels)
+        name = f"{row} / {column.label}".casefold()
+        wanted = not only or any(text.casefold() in name for text in only)
+        if not wanted or any(column.label in level.skip for level in row_levels):
+            continue
+        flat = _settings(file, levels, path.parent)
+        if place := places.get(flat.get("data.name", "")):
+            flat |= anchored({"data.path": place}, Path())
+        at = axes[-1].index(column)
+        published = {m: v[at] for level in row_levels for m, v in level.published.items() if at < len(v)}
+        seeds = (
+            [changes["seed"]] if "seed" in changes else _last("seeds", file, levels) or [flat.get("seed", 0)]
+        )
+        for seed in seeds:
+            try:
+                config = checked(flat | changes | {"seed": seed})
+            except SettingsError as error:
+                problems += [problem for problem in error.problems if problem not in problems]
+                continue
+            cells.append(Cell(row, column.label, config, _last("window", file, levels), published))
+    if problems or not cells:
+        raise SettingsError(problems or ["no cell is left to run"])
+    return Sweep(file, cells)
+
+
+def _axes(file: SweepFile) -> list[list[Level]]:
+    """The last axis gives the table's columns, and all the others its rows."""
+    grid = [
+        [
+            Level.model_validate({"label": f"{key}={value}", key: value})
+            for value in (values if isinstance(values, list) else [values])
+        ]
+        for key, values in flatten(file.grid).items()
+    ]
+    axes = [*([file.rows] if file.rows else []), *grid, *([file.columns] if file.columns else [])]
+    for axis in axes:
+        if len({level.label for level in axis}) < len(axis):
+            raise SettingsError(
+                [f"two entries have the same label, among: {[level.label for level in axis]}"]
+            )
+    blank = [Level(label="")]
+    return axes if len(axes) > 1 else [blank, *axes] if file.columns else [*(axes or [blank]), blank]
+
+
+def _last(key: str, file: SweepFile, levels: Sequence[Level]) -> Any:
+    """The value that the row gives, or else the column, or else the file."""
+    return next((value for source in (*levels, file) if (value := getattr(source, key))), None)
+
+
+def _settings(file: SweepFile, levels: Sequence[Level], folder: Path) -> Flat:
+    base = _last("base", file, levels)
+    flat = read_source(base, folder) if base else {}
+    for settings in (file.settings, *(level.model_extra or {} for level in levels)):
+        flat |= anchored(flatten(settings), folder)
+    return flat
