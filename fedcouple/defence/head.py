@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import groupby, pairwise, repeat
 
 import numpy as np
 
@@ -47,17 +48,25 @@ class Head:
         return np.concatenate([-rows, rows], axis=-2) / 2 if self.outputs == 1 else rows
 
 
-def _bias_of(weight: str, layout: Layout) -> str | None:
-    """The neighbouring vector that fits one side of the weight."""
-    names = list(layout.spans)
-    at = names.index(weight)
-    sibling = re.sub(r"(weight|kernel)(?!.*(weight|kernel))", "bias", weight).replace("coef", "intercept")
-    if sibling != weight:
-        neighbours = [sibling] if sibling in layout.spans else []
-    else:
-        neighbours = names[at + 1 : at + 2]
+def _fits(bias: str, weight: str, layout: Layout) -> bool:
     sides = layout.shapes[weight][:2] if len(layout.shapes[weight]) > 1 else (1,)
-    return next((name for name in neighbours if (layout.shapes[name] or (1,)) in [(n,) for n in sides]), None)
+    return (layout.shapes[bias] or (1,)) in [(side,) for side in sides]
+
+
+def _bias_by_position(weight: str, layout: Layout) -> list[str]:
+    """The next array, or its counterpart where some matrices come first and all their biases after."""
+    runs = [list(run) for _, run in groupby(layout.spans, key=lambda name: len(layout.shapes[name]))]
+    matrices, following = next(pair for pair in pairwise([*runs, []]) if weight in pair[0])
+    if len(matrices) == len(following) and all(map(_fits, following, matrices, repeat(layout))):
+        return [following[matrices.index(weight)]]
+    return following[:1] if weight == matrices[-1] else []
+
+
+def _bias_of(weight: str, layout: Layout) -> str | None:
+    """The vector that belongs to a weight, by name or else by position, if it fits one side of it."""
+    sibling = re.sub(r"(weight|kernel)(?!.*(weight|kernel))", "bias", weight).replace("coef", "intercept")
+    candidates = [sibling] if sibling != weight else _bias_by_position(weight, layout)
+    return next((name for name in candidates if name in layout.spans and _fits(name, weight, layout)), None)
 
 
 def _orientation(weight: str, layout: Layout) -> bool | None:
@@ -70,13 +79,20 @@ def _orientation(weight: str, layout: Layout) -> bool | None:
     return False if re.search("weight|coef", weight) else None
 
 
+def _looks_transposed(shapes: list[tuple[int, ...]]) -> bool:
+    """For matrices with neither names nor biases: by how the last two chain, or else by the last one."""
+    last = shapes[-1]
+    if len(shapes) > 1 and (shapes[-2][1] == last[0]) != (shapes[-2][0] == last[1]):
+        return shapes[-2][1] == last[0]
+    return last[1] < last[0]  # there are usually fewer classes than features
+
+
 def _linear_layers(layout: Layout) -> list[Head]:
-    matrices = [name for name in layout.spans if len(layout.shapes[name]) == 2]
+    matrices = [name for name in layout.spans if len(layout.shapes[name]) == 2 and all(layout.shapes[name])]
     known = {name: _orientation(name, layout) for name in matrices}
     habit = next((value for value in reversed(known.values()) if value is not None), None)
     if habit is None and matrices:
-        last = layout.shapes[matrices[-1]]
-        habit = last[1] < last[0]  # with nothing else to go by, there are fewer classes than features
+        habit = _looks_transposed([layout.shapes[name] for name in matrices])
     layers = []
     for name in layout.spans:
         shape = layout.shapes[name]
@@ -89,13 +105,23 @@ def _linear_layers(layout: Layout) -> list[Head]:
     return layers
 
 
-def _unread(layers: list[Head]) -> list[Head]:
+def _is_inner(layer: Head, layers: list[Head]) -> bool:
+    """Whether shapes give away a layer that no name does: an embedding, stacked gates or attention."""
+    later = layers[layers.index(layer) + 1 :]
+    if not layer.bias and any(other.bias for other in later):
+        return True
+    stacked = any(layer.outputs in (3 * other.inputs, 4 * other.inputs) for other in [layer, *later])
+    return stacked and bool(later) and layer.weight.isdigit()
+
+
+def _unread(layers: list[Head], layout: Layout) -> list[Head]:
     """The layers whose outputs no other layer could take as its inputs."""
-    possible = [layer for layer in layers if not _NEVER_OUTPUT.search(layer.weight)]
+    possible = [a for a in layers if not _NEVER_OUTPUT.search(a.weight) and not _is_inner(a, layers)]
     unread = [a for a in possible if not any(b is not a and b.inputs == a.outputs for b in layers)]
-    last = possible[-1:]
-    if last and last[0] not in unread and all(layer.outputs > last[0].outputs for layer in unread):
-        return last  # its size matches some layer's inputs by chance
+    if possible and (last := possible[-1]) not in unread:
+        ends_model = next(reversed(layout.spans)) in (last.weight, last.bias)
+        if ends_model and all(layer.outputs > last.outputs for layer in unread):
+            return [last]  # its size matches some layer's inputs by chance
     return unread
 
 
@@ -105,15 +131,14 @@ def find_head(layout: Layout, name: str | None = None) -> Head | None:
         return None
     layers = _linear_layers(layout)
     if name is None:
-        found = _unread(layers)
+        found = _unread(layers, layout)
     else:
         found = [layer for layer in layers if layer.weight in (name, f"{name}.weight")]
     if len(found) > 1 or (name is not None and not found):
         problem = "is ambiguous" if found else f"{name!r} is not a matrix of this model"
         candidates = ", ".join(f"{layer.weight!r} ({layer.outputs} outputs)" for layer in found or layers)
-        raise AmbiguousOutputLayerError(
-            f"The output layer {problem}. Set output_layer to one of: {candidates}; or to 'none'."
-        )
+        choices = f"one of: {candidates}; or to 'none'" if candidates else "'none'"
+        raise AmbiguousOutputLayerError(f"The output layer {problem}. Set output_layer to {choices}.")
     if found and found[0].classes > MAX_CLASSES:
         raise FedcoupleError(
             f"The output layer has {found[0].classes:,} classes; the limit is {MAX_CLASSES:,}. "
