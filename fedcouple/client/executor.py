@@ -6,7 +6,7 @@ This one keeps the data loaded and runs only the ClientApp that it is given.
 
 import contextlib
 import threading
-from collections.abc import Callable
+import time
 
 import httpx
 from flwr.app import Context, Error, Message
@@ -37,7 +37,11 @@ from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import push_message
 
+from fedcouple.errors import FedcoupleError
+
 POLL_SECONDS = 0.15  # a SuperNode looks for the reply every 0.5 s, so asking more often gains little
+HAND_OVER_SECONDS = 1.0  # for it to pass a last reply on
+_CUT_SHORT = (httpx.HTTPError, ObjectPullError, ObjectPushError)
 
 
 def _connect(port: int, *interceptors: ProtobufClientInterceptor) -> RuntimeHttpClient:
@@ -63,7 +67,7 @@ def _receive(runtime: RuntimeHttpClient) -> tuple[Message, Context]:
     return message, context
 
 
-def _run_task(app: ClientApp, runtime: RuntimeHttpClient, say: Callable[[str], None]) -> None:
+def _run_task(app: ClientApp, runtime: RuntimeHttpClient) -> None:
     def beat() -> bool:
         with contextlib.suppress(httpx.HTTPError):
             return bool(runtime.SendTaskHeartbeat(SendTaskHeartbeatRequest()).success)
@@ -76,23 +80,25 @@ def _run_task(app: ClientApp, runtime: RuntimeHttpClient, say: Callable[[str], N
         try:
             reply = app(message, context)
         except Exception as error:
-            say(f"Training failed: {error}")
             # The text may quote the site's files, so only its kind leaves the site.
-            reason = f"training raised {type(error).__name__}"
-            reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"training raised {type(error).__name__}")
+            with contextlib.suppress(*_CUT_SHORT):
+                push_message(runtime, Message(failure, reply_to=message), context)
+                time.sleep(HAND_OVER_SECONDS)
+            raise FedcoupleError(f"Training failed: {error}") from error
         push_message(runtime, reply, context)
         runtime.PushTaskOutput(PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
     finally:
         heartbeat.stop()
 
 
-def serve(app: ClientApp, port: int, stop: threading.Event, say: Callable[[str], None]) -> None:
-    """Work for the SuperNode on `port`, which may come and go, until `stop` is set."""
+def serve(app: ClientApp, port: int, stop: threading.Event) -> None:
+    """Work for the SuperNode on `port`, which may come and go, until `stop` is set or training fails."""
     request = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
     with _connect(port) as supernode:
         while not stop.wait(POLL_SECONDS):
             # The server offers an unanswered instruction again, so a task that is cut short is not lost.
-            with contextlib.suppress(httpx.HTTPError, ObjectPullError, ObjectPushError):
+            with contextlib.suppress(*_CUT_SHORT):
                 if token := supernode.AcquireTask(request).token:
                     with _connect(port, RuntimeTokenHttpInterceptor(token)) as runtime:
-                        _run_task(app, runtime, say)
+                        _run_task(app, runtime)

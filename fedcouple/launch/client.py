@@ -29,7 +29,7 @@ def take_part(
         try:
             app = load_app()
             ready.set()
-            executor.serve(app, port, stop, say)
+            executor.serve(app, port, stop)
         finally:
             stop.set()
         keeping.result()

@@ -14,9 +14,10 @@ from fedcouple.server.line import GatewayLine, Pushed
 class GatedGrid(Grid):
     """Tells the gateway of each instruction at once, and pulls a reply only when all of it has arrived."""
 
-    def __init__(self, grid: Grid, line: GatewayLine) -> None:
+    def __init__(self, grid: Grid, line: GatewayLine, deadline: float) -> None:
         self._grid = grid
         self._line = line
+        self.deadline = deadline
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
@@ -27,6 +28,7 @@ class GatedGrid(Grid):
                 pushed = Pushed(
                     node_id=message.metadata.dst_node_id,
                     instruction_id=instruction_id,
+                    deadline=self.deadline,
                     arrays=len(arrays),
                     array_bytes=sum(len(array.data) for array in arrays),
                 )

@@ -8,12 +8,17 @@ from pydantic import BaseModel, TypeAdapter
 
 from fedcouple.errors import FedcoupleError
 
+# In the ServerApp's environment: the path of the socket, and the run folder.
+LINE_VARIABLE = "FEDCOUPLE_GATEWAY_LINE"
+RUN_VARIABLE = "FEDCOUPLE_RUN"
+
 
 class Pushed(BaseModel):
     """From the ServerApp: the SuperLink holds an instruction, with a model of this size."""
 
     node_id: int
     instruction_id: str
+    deadline: float  # seconds from now
     arrays: int
     array_bytes: int
 

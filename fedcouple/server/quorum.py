@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 
 from fedcouple.server.line import GatewayLine, Notice
 
@@ -15,14 +16,13 @@ class Quorum:
     Clients come back one at a time after a restart or an outage, so the first are not given the rounds alone.
     """
 
-    def __init__(self, line: GatewayLine, per_round: int, excluded: set[str], resumed: bool) -> None:
+    def __init__(self, line: GatewayLine, per_round: int, resumed: bool) -> None:
         self._line = line
         self._per_round = per_round
-        self._excluded = excluded
         self._is_new_run = not resumed
         self._gathering = True
 
-    def wait(self) -> dict[str, int]:
+    def wait(self, left_out: Collection[str]) -> dict[str, int]:
         """The clients that can take an instruction, by name, with their node ids."""
         shown, enough_since, wait = None, math.inf, 0.0
         while True:
@@ -30,7 +30,7 @@ class Quorum:
             wait = 0.2
             if (attendance := self._line.attendance) is None:
                 continue
-            expected = [name for name in attendance.enrolled if name not in self._excluded]
+            expected = [name for name in attendance.enrolled if name not in left_out]
             busy = set(self._line.unsettled.values())
             ready = {
                 name: node
@@ -56,5 +56,5 @@ class Quorum:
 def _waiting_notice(ready: int, full: int, missing: list[str]) -> str:
     names = ", ".join(missing[:NAMES_SHOWN]) + (", ..." if len(missing) > NAMES_SHOWN else "")
     return f"Waiting for clients: {ready} of {full} are ready. " + (
-        f"Missing: {names}" if missing else "None is enrolled."
+        f"Missing: {names}" if missing else "Every client is banned, excluded or revoked."
     )

@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from fedcouple.launch.credentials import ServerCredentials
 from fedcouple.launch.gateway.members import Member
 from fedcouple.launch.gateway.signatures import Signature
-from fedcouple.launch.gateway.uploads import reply_quota
 from fedcouple.launch.gateway.upstream import Upstream
 from fedcouple.server import line
 
@@ -83,7 +82,8 @@ class Hub:
     async def serve_server_app(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._server_app = writer
         self._send_attendance()
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        # Python 3.11 prints a traceback for a stream handler that ends by cancellation.
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.CancelledError):
             async for text in reader:
                 match event := line.decode(text):
                     case line.Pushed():
@@ -94,7 +94,7 @@ class Hub:
     async def _assign(self, pushed: line.Pushed) -> None:
         for member in self._members.values():
             if member.upstream.node.node_id == pushed.node_id:
-                await member.assign(pushed.instruction_id, reply_quota(pushed.arrays, pushed.array_bytes))
+                await member.assign(pushed)
                 return
 
     def _send(self, event: line.Event) -> None:

@@ -12,8 +12,9 @@ from flwr.proto.fleet_pb2 import PullMessagesResponse
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 
 from fedcouple.launch.gateway.signatures import Signature
-from fedcouple.launch.gateway.uploads import ReplyRefusedError, Upload
+from fedcouple.launch.gateway.uploads import ReplyRefusedError, Upload, reply_quota
 from fedcouple.launch.gateway.upstream import Upstream
+from fedcouple.server.line import Pushed
 
 SILENCE_SECONDS = 30.0  # a SuperNode's heartbeats are at most 22.5 s apart
 
@@ -27,14 +28,18 @@ class Observer(Protocol):
 class Assignment:
     """An instruction. It is offered until it is answered, so a client that restarts gets it again."""
 
-    def __init__(self, offer: PullMessagesResponse, quota: int) -> None:
+    def __init__(self, offer: PullMessagesResponse, pushed: Pushed) -> None:
         self.offer = offer
-        self.quota = quota
+        self.quota = reply_quota(pushed.arrays, pushed.array_bytes)
         self.instruction = message_from_proto(offer.messages_list[0])
         self.id = self.instruction.metadata.message_id
-        self.expires_at = self.instruction.metadata.created_at + self.instruction.metadata.ttl
+        self._due_at = time.monotonic() + pushed.deadline
         self.object_ids = {node.object_id for node in iterate_object_tree(offer.message_object_trees[0])}
         self.upload: Upload | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._due_at
 
 
 class Member:
@@ -72,19 +77,19 @@ class Member:
             await self._settle(assignment, Error(ErrorCode.NODE_UNAVAILABLE, f"the client {reason}"))
 
     async def check_clock(self) -> None:
-        if self.assignment and self.assignment.expires_at <= time.time():
+        if self.assignment and self.assignment.is_overdue:
             await self.leave("missed the deadline")
         elif self.is_silent:
             await self.leave("has gone silent")
 
-    async def assign(self, instruction_id: str, quota: int) -> None:
+    async def assign(self, pushed: Pushed) -> None:
         """Fetch the instruction that the ServerApp has just pushed."""
         try:
             while (offer := await self.upstream.pull_instruction()).messages_list:
                 if superseded := self._take_assignment():
                     await self._settle(superseded, Error(ErrorCode.NODE_UNAVAILABLE, "the client is late"))
-                self.assignment = Assignment(offer, quota)
-                if self.assignment.id == instruction_id:
+                self.assignment = Assignment(offer, pushed)
+                if self.assignment.id == pushed.instruction_id:
                     if self.present:
                         self.has_work.set()
                     else:
@@ -92,7 +97,7 @@ class Member:
                     return
         except httpx.HTTPError as error:
             self._observer.say(f"The SuperLink withheld the instruction for {self.name}: {error!r}")
-        self._observer.settled(instruction_id)
+        self._observer.settled(pushed.instruction_id)
 
     async def accept(self, upload: Upload) -> None:
         """Pass a complete reply on."""
@@ -120,7 +125,7 @@ class Member:
         """Answer in the client's name, with the instruction's metadata: no client speaks for another."""
         try:
             await self.upstream.release(assignment.instruction)
-            if assignment.expires_at > time.time():
+            if not assignment.is_overdue:  # nobody would collect it
                 await self.upstream.push_reply(Message(outcome, reply_to=assignment.instruction))
         except Exception as error:  # content that decodes may still fail to encode
             self._observer.say(f"The reply of {self.name} did not reach the SuperLink: {error!r}")
