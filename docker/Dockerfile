@@ -1,0 +1,22 @@
+FROM python:3.11-slim
+
+# PyPI's torch brings several gigabytes of CUDA with it.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ENV PIP_NO_CACHE_DIR=1
+RUN pip install --index-url "$TORCH_INDEX" torch torchvision
+COPY . /src
+RUN pip install /src
+
+RUN useradd --uid 1000 fedcouple && install -d -o fedcouple -g fedcouple /srv/runs
+USER 1000:1000
+WORKDIR /srv
+# A home and a name that also serve under `--user`.
+ENV HOME=/tmp USER=fedcouple
+
+# A server touches this file while all its processes run, a client whenever its server answers.
+ENV FEDCOUPLE_HEALTH_FILE=/tmp/healthy PYTHONUNBUFFERED=1
+HEALTHCHECK --interval=5s --start-period=120s \
+    CMD find "$FEDCOUPLE_HEALTH_FILE" -newermt "20 seconds ago" | grep -q .
+
+ENTRYPOINT ["fedcouple"]
+CMD ["--help"]
