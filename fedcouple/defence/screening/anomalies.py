@@ -1,13 +1,14 @@
-"""Signs that an update did not come from training at all, and the bound on its norm."""
+"""Signs that an update did not come from ordinary training, and the bound on its norm."""
 
 import numpy as np
 
-from fedcouple.coupling.robust import centre_and_spread
+from fedcouple.coupling.robust import MAD_TO_SIGMA, centre_and_spread, middle
 from fedcouple.defence.screening.traits import Traits
 
-ALARM = 6.0
+ALARM = 5.0
 MIN_NORM_RATIO = 3.0
 MIN_ECHOES = 10
+RECENT = 32  # updates
 
 DESCRIPTIONS = {
     "layers": "spreads its change over the layers unlike other clients",
@@ -17,8 +18,12 @@ DESCRIPTIONS = {
 
 
 def _shortfall(values: np.ndarray, reference: np.ndarray, floor: float) -> np.ndarray:
-    """How far below the reference each value lies, for values that have lost most of a positive norm."""
-    centre, spread = centre_and_spread(reference)
+    """How far below the reference each value lies, for those that have lost most of what is usual.
+
+    These quantities drift as training goes on, so the spread comes from successive differences.
+    """
+    centre = middle(reference[-RECENT:])
+    spread = MAD_TO_SIGMA * middle(np.abs(np.diff(reference))) / 2**0.5
     return np.where((centre > 0) & (values < centre / 4), (centre - values) / max(spread, floor), 0)
 
 
@@ -26,7 +31,7 @@ def score_anomalies(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
     """Each kind's score for each update, in σ."""
     centre, spread = centre_and_spread(reference["layers"])
     scores = {
-        "layers": (np.abs(traits["layers"] - centre) / np.maximum(1.25 * spread, 0.2)).max(axis=1),
+        "layers": (np.abs(traits["layers"] - centre) / np.maximum(spread, 0.12)).max(axis=1),
         "growth": _shortfall(traits["growth"], reference["growth"], floor=0.005),
     }
     echoes = reference["echo"][~np.isnan(reference["echo"])]

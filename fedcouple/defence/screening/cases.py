@@ -1,23 +1,51 @@
-"""What has built up against each client, in a bounded amount of memory."""
+"""What has built up against each client, in a bounded amount of memory.
 
-from collections import Counter
-from dataclasses import asdict, dataclass
+A level is a score divided by the alarm: the score that honest updates rarely reach.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
-CASES_PER_CLIENT = 4
-RECENT_ROUNDS = 15
-
 Charge = tuple[int, int] | str  # a flip's source and target, or a kind of anomaly
+
+CASES_PER_CLIENT = 4
+HINT = 0.7  # the level from which an update counts towards a league
+HINT_ROUNDS = 10  # and for how long
+LONE = 1.5  # the level at which an update is dropped even if no other client does the same
+LEAGUE = 2.8  # the sum of different clients' levels, each up to LONE, that shows a concerted attack
+SMALLEST_LEAGUE, LEAGUE_PER_CLIENT = 1.7, 0.25  # few clients give few hints by chance
+SUSPICION_DRAIN, SUSPICION_TO_DROP, MAX_SUSPICION = 0.33, 0.27, 1.3
+GUILT_DRAIN, LONE_GUILT_DRAIN, GUILT_TO_BAN = 1.15, 2.2, 2.0
 
 
 @dataclass
 class Case:
     """One client and one charge. Both sums are CUSUMs: they rise with evidence and drain without it."""
 
-    suspicion: float = 0.0  # leads to drops, once several clients make the same flip
+    suspicion: float = 0.0  # leads to drops, within a league
     guilt: float = 0.0  # leads to a ban
     strikes: int = 0
-    last_alarm: int | None = None  # the round
+    hint: float = 0.0
+    hint_round: int = 0
+
+    def add(self, level: float, in_league: bool) -> bool:
+        """Count one update. True if it should be dropped."""
+        # No single update can ban, and an honest round forgives little, or pausing would pay.
+        step = level - (GUILT_DRAIN if in_league else LONE_GUILT_DRAIN)
+        self.guilt = max(0.0, self.guilt + min(max(step, -0.2), GUILT_TO_BAN / 2))
+        self.suspicion = min(max(0.0, self.suspicion + level - SUSPICION_DRAIN), MAX_SUSPICION)
+        drop = level >= LONE or (in_league and level > 0 and self.suspicion >= SUSPICION_TO_DROP)
+        self.strikes += drop
+        return drop
+
+
+@dataclass
+class League:
+    """The clients that have lately given hints of one charge."""
+
+    members: int = 0
+    strength: float = 0.0
 
 
 class Cases:
@@ -30,6 +58,22 @@ class Cases:
     def open(self, client: str, charge: Charge) -> Case:
         return self._cases.setdefault(client, {}).setdefault(charge, Case())
 
+    def note(self, client: str, charge: Charge, level: float, number: int) -> None:
+        if level >= HINT:
+            case = self.open(client, charge)
+            case.hint, case.hint_round = min(level, LONE), number
+
+    def leagues(self, number: int, population: int) -> dict[Charge, League]:
+        """The charges on which several clients act together."""
+        found: dict[Charge, League] = defaultdict(League)
+        for cases in self._cases.values():
+            for charge, case in cases.items():
+                if case.hint and number - case.hint_round < HINT_ROUNDS:
+                    found[charge].members += 1
+                    found[charge].strength += case.hint
+        needed = min(max(LEAGUE_PER_CLIENT * population, SMALLEST_LEAGUE), LEAGUE)
+        return {charge: league for charge, league in found.items() if league.strength >= needed}
+
     def tidy(self, client: str) -> None:
         live = [(charge, case) for charge, case in self.of(client).items() if case.suspicion or case.guilt]
         live.sort(key=lambda item: (-item[1].guilt, -item[1].suspicion))
@@ -40,23 +84,15 @@ class Cases:
     def close(self, client: str) -> None:
         self._cases.pop(client, None)
 
-    def accused(self, number: int) -> Counter[Charge]:
-        """For each charge, how many clients have raised the alarm for it lately."""
-        return Counter(
-            charge
-            for cases in self._cases.values()
-            for charge, case in cases.items()
-            if case.last_alarm is not None and number - case.last_alarm < RECENT_ROUNDS
-        )
-
     def state(self) -> list[Any]:
         return [
-            [client, charge, asdict(case)]
+            [client, charge, dict(vars(case))]
             for client in self._cases
             for charge, case in self.of(client).items()
         ]
 
     def restore(self, state: list[Any]) -> None:
+        self._cases = {}
         for client, charge, case in state:
             key = charge if isinstance(charge, str) else (charge[0], charge[1])
             self._cases.setdefault(client, {})[key] = Case(**case)

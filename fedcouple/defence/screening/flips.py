@@ -1,4 +1,10 @@
-"""Scores each update's pull on each pair of classes against the reference."""
+"""Scores each update's pull on each pair of classes against the reference, in two views.
+
+The pooled view holds the plain pull against the spread that most pairs have. Attackers on one pair
+cannot widen that, so it works even when they have been there from the first round. The paired view
+first discounts the exchanges that honest clients make all the time, then holds each pair against its
+own spread. It sees small flips between classes that are never confused, whatever the clients' skew.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +13,15 @@ import numpy as np
 
 from fedcouple.coupling.pull import pair_contrast
 from fedcouple.coupling.robust import centre_and_spread, middle
-from fedcouple.defence.evidence import TINY, Evidence
+from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.screening.reference import Reference
 from fedcouple.defence.screening.traits import Traits
 
 FALSE_ALARM_RATE = 0.003  # for each update, were the scores normal
-RIDGE = 0.1
-FEW_CLASSES = 5
+RIDGE = 0.3
+MANY_CLASSES = 5  # from here on, most pairs involve neither class of a flip
+CALM = 1.3  # rounds differ by this factor by chance
+SMALL = 1e-12
 
 
 @dataclass(frozen=True)
@@ -27,49 +35,36 @@ class FlipScores:
     alarm: float  # the score that honest updates rarely reach on any pair
 
 
-def _whitening(response: np.ndarray) -> np.ndarray:
-    """Discounts the exchanges between classes that honest clients make all the time."""
-    grams = response @ response.mT
-    shape = (grams / (np.trace(grams, axis1=1, axis2=2)[:, None, None] + TINY)).mean(axis=0)
-    return np.linalg.inv(shape * len(shape) + RIDGE * np.eye(len(shape))).astype(np.float32)
-
-
 def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> FlipScores:
     known, listed = len(reference), evidence.shortlist.shape[1]
     first, second = np.triu_indices(listed, k=1)
-    response = np.concatenate([reference.traits["response"], traits["response"]])
-    rise = np.concatenate([reference.traits["rise"], traits["rise"]])
-    same_pairs = listed == evidence.classes
+    pull, response, rise, head_norm = (
+        np.concatenate([reference.traits[name], traits[name]])
+        for name in ("pull", "response", "rise", "head_norm")
+    )
+    sizes = _sizes(head_norm, known)
+    same_pairs = listed == evidence.classes  # shortlists name other classes in each update
+    scores = _standardised(pull / sizes[:, None], known, listed, pooled=True, same_pairs=same_pairs)
+    lift = rise
     if same_pairs:
         whitening = _whitening(response[:known])
-        response, lift = whitening @ response, rise @ whitening
-    else:
-        lift = rise
-    pulls = -pair_contrast(response)[:, first, second]
-    toward_second = lift[:, second] - lift[:, first]
+        discounted = -pair_contrast(whitening @ response)[:, first, second] / sizes[:, None]
+        scores = np.maximum(scores, _standardised(discounted, known, listed, pooled=False, same_pairs=True))
+        lift = rise @ whitening
 
-    # Shortlists name other classes in each update, so there only the strongest pulls are comparable.
-    centre, spread = centre_and_spread(pulls[:known] if same_pairs else pulls[:known].reshape(-1, 1))
-    if same_pairs and listed >= FEW_CLASSES:
-        spread = np.maximum(spread, _spread_from_other_pairs(spread, first, second, listed))
-    spread = spread + 1e-3 * np.abs(pulls[:known]).mean() + 1e-9
-    scores = (pulls - centre) / spread
-    if listed >= FEW_CLASSES:
-        scores -= middle(scores.T)[:, None]  # what an update does to all pairs alike is no flip
-    scores = np.minimum(scores, pulls / spread + 2)  # nor is pushing two classes apart less than others do
-
-    usual, variation = centre_and_spread(scores[:known].max(axis=1))
+    usual = float(middle(scores[:known].max(axis=1)))  # more than chance explains where tails are heavy
     by_chance = math.sqrt(2 * math.log(len(first) / FALSE_ALARM_RATE))
-    alarm = max(by_chance, float(usual + 4 * variation)) * (1 + 4 / known)
+    alarm = max(by_chance, 1.5 * usual) * (1 + 2 / known)
 
-    forward = toward_second[known:] >= 0
+    toward_second = lift[:, second] >= lift[:, first]
+    forward = toward_second[known:]
     sources, targets = np.where(forward, first, second), np.where(forward, second, first)
     doubtful = np.zeros(forward.shape, bool)
     if same_pairs:
-        # Where nearly everyone moves the same way, the model is what is wrong.
-        agreeing = (toward_second[:known] > 0).mean(axis=0)
+        # Where nearly everyone moves the same way, it is the model that is wrong.
+        agreeing = toward_second[:known].mean(axis=0)
         doubtful = np.where(forward, agreeing, 1 - agreeing) > 0.8
-        doubtful |= np.take_along_axis(_held_by_no_other(rise[:known], reference, evidence), targets, axis=1)
+        doubtful |= np.take_along_axis(_held_by_no_other(evidence, reference), targets, axis=1)
     return FlipScores(
         scores=scores[known:],
         sources=np.take_along_axis(evidence.shortlist, sources, axis=1),
@@ -79,22 +74,58 @@ def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> Fli
     )
 
 
-def _spread_from_other_pairs(
-    spread: np.ndarray, first: np.ndarray, second: np.ndarray, classes: int
+def _sizes(norms: np.ndarray, known: int) -> np.ndarray:
+    """Halfway between an update's own size and the typical one.
+
+    Dividing by its own size would cancel client sizes and boosting, but a flip also makes an update large.
+    When the whole round is larger than the reference, the learning rate has changed.
+    """
+    typical = np.full(len(norms), middle(norms[:known]))
+    if len(norms) - known > 2:
+        typical[known:] = max(typical[0], norms[known:].min())
+    return np.sqrt(norms * typical) + SMALL
+
+
+def _whitening(response: np.ndarray) -> np.ndarray:
+    """The inverse of how the rows of honest updates move together."""
+    grams = response @ response.mT
+    shape = (grams / (np.trace(grams, axis1=1, axis2=2)[:, None, None] + SMALL**2)).mean(axis=0)
+    return np.linalg.inv(shape * len(shape) + RIDGE * np.eye(len(shape))).astype(np.float32)
+
+
+def _standardised(
+    pulls: np.ndarray, known: int, classes: int, *, pooled: bool, same_pairs: bool
 ) -> np.ndarray:
-    """Each pair's spread as its two classes' other pairs suggest it: a floor under chance underestimates."""
-    variances = np.zeros((classes, classes))
-    variances[first, second] = variances[second, first] = spread**2
-    totals = variances.sum(axis=1)
-    own = (totals - totals.sum() / (2 * classes - 2)) / (classes - 2)
-    return 0.85 * np.sqrt(np.maximum(own[first] + own[second], 0))
+    # What an update does to all pairs alike, as early training does, is no flip.
+    relative = pulls - middle(pulls.T)[:, None] if classes >= MANY_CLASSES else pulls
+    centre, spread = centre_and_spread(relative[:known] if same_pairs else relative[:known].reshape(-1, 1))
+    if pooled:
+        spread = np.sort(spread)[len(spread) * 3 // 5]
+    else:
+        for _ in range(2):  # a winsorised deviation is steadier than the median one
+            spread = 1.03 * np.sqrt(
+                np.minimum((relative[:known] - centre) ** 2, (2.5 * spread) ** 2).mean(axis=0)
+            )
+    spread = spread + 1e-3 * np.abs(pulls[:known]).mean() + SMALL
+    # Pushing two classes apart less than others do is no flip either.
+    scores = np.minimum(relative - centre, 3 * pulls) / spread
+    if classes >= MANY_CLASSES and len(pulls) - known > 2:
+        scores[known:] /= _unrest(middle(np.abs((relative - centre) / spread).T), known)
+    return scores
 
 
-def _held_by_no_other(rise: np.ndarray, reference: Reference, evidence: Evidence) -> np.ndarray:
+def _unrest(levels: np.ndarray, known: int) -> float:
+    """How much more than the reference even the round's calmer updates stray, on most pairs."""
+    before, now = (np.sort(part)[len(part) // 3] for part in (levels[:known], levels[known:]))
+    return max(1.0, float(now / (before + SMALL)) / CALM)
+
+
+def _held_by_no_other(evidence: Evidence, reference: Reference) -> np.ndarray:
     """For each update and class, whether no other client has been seen to raise that class.
 
     The only holder of a class takes examples from whichever class the model mistakes them for.
     """
+    rise = reference.traits["rise"]
     raises = rise > 0.05 * np.abs(rise).max(axis=1, keepdims=True)
     others = np.array(evidence.clients)[:, None] != np.array(reference.clients)
     return others.astype(np.float32) @ raises.astype(np.float32) == 0

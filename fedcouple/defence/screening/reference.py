@@ -10,6 +10,7 @@ import numpy as np
 from fedcouple.defence.screening.traits import Traits
 
 CAPACITY = 96
+MAX_VOTES = 8  # older updates of a small federation describe a model that is gone
 
 
 class Reference:
@@ -33,7 +34,7 @@ class Reference:
         return both
 
     def trim(self, population: int, distrusted: Collection[str]) -> None:
-        depth = math.ceil(CAPACITY / max(population, len(set(self.clients)), 1))
+        depth = min(MAX_VOTES, math.ceil(CAPACITY / max(population, len(set(self.clients)), 1)))
         votes: Counter[str] = Counter()
         newest_first = []
         for row, client in reversed(list(enumerate(self.clients))):
