@@ -14,7 +14,7 @@ from fedcouple.launch.superlink import SuperLink
 from fedcouple.runs.folder import RunFolder
 from fedcouple.server.jobs import Job
 
-# Flower scans every node's queue ten times a second, so larger federations share this many nodes.
+# Flower scans every node's queue ten times a second, so sweeps and larger federations share nodes.
 MAX_NODES = 100
 STATUS_SECONDS = 2.0
 
@@ -44,7 +44,7 @@ def _resources(engine: Engine, nodes: int, workers: int) -> SimulationConfig:
 
 
 def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None) -> None:
-    """Returns when each job has completed or failed; its folder says which. The first job's engine serves all."""
+    """Returns when each job's folder says that it completed or failed. All use the first job's engine."""
     engine = jobs[0].config.engine
     seats = max(job.config.federation.per_round for job in jobs)
     workers = worker_count([job.config for job in jobs])
@@ -54,6 +54,8 @@ def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None
         "RAY_ADDRESS": engine.ray_address or "local",
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "1",
     }
+    if len(jobs) > 1:
+        nodes = min(nodes, at_once * seats)
     folders = [RunFolder(job.out) for job in jobs]
 
     with Supervisor() as supervisor:

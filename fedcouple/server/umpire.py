@@ -19,7 +19,7 @@ class Umpire:
         self.backdoor_target = self._targets[0] if attack.name in BACKDOORS and attack.malicious else None
         # A flipper that holds nothing to flip sends honest updates.
         self._armed = np.ones(config.federation.clients, bool)
-        if attack.name == FLIP:
+        if attack.name == FLIP and attack.scale == 1 and not attack.freeze_output:
             is_source = np.isin(task.train.labels, self._sources) & (attack.portion > 0)
             rows = partition(task, config.data, config.federation.clients, config.seed)
             self._armed = np.array([is_source[own].any() for own in rows])

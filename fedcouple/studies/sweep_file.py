@@ -103,7 +103,7 @@ def read_sweep(
         )
         for seed in seeds:
             try:
-                config = checked(flat | changes | {"seed": seed})
+                config = checked(_resolved(flat | changes | {"seed": seed}))
             except SettingsError as error:
                 problems += [problem for problem in error.problems if problem not in problems]
                 continue
@@ -111,6 +111,16 @@ def read_sweep(
     if problems or not cells:
         raise SettingsError(problems or ["no cell is left to run"])
     return Sweep(file, cells)
+
+
+def _resolved(flat: Flat) -> Flat:
+    """A value "{KEY}" stands for that setting's value, or the first of its values."""
+    resolved = dict(flat)
+    for key, value in flat.items():
+        if isinstance(value, str) and value[:1] + value[-1:] == "{}" and value[1:-1] in flat:
+            other = flat[value[1:-1]]
+            resolved[key] = other[0] if isinstance(other, list) and other else other
+    return resolved
 
 
 def _axes(file: SweepFile) -> list[list[Level]]:
