@@ -1,6 +1,7 @@
 """Builds the strategy that the settings name. It is given nothing of the scenario."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from pydantic import ValidationError
@@ -9,28 +10,42 @@ from fedcouple import plugins
 from fedcouple.config import Config
 from fedcouple.defence.privacy import Privacy
 from fedcouple.defence.rules.base import Mean, Rule
+from fedcouple.defence.rules.bulyan import BulyanRule
+from fedcouple.defence.rules.flame import FlameRule
+from fedcouple.defence.rules.fltrust import FLTrustRule
+from fedcouple.defence.rules.foolsgold import FoolsGoldRule
 from fedcouple.defence.rules.krum import KrumRule
+from fedcouple.defence.rules.lfighter import LFighterRule
+from fedcouple.defence.rules.median import MedianRule, TrimmedMeanRule
 from fedcouple.defence.rules.smaller_cluster import SmallerClusterRule
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.errors import FedcoupleError, SettingsError
+from fedcouple.server import trusted
 from fedcouple.settings import describe_error
 from fedcouple.strategies.base import DefendedStrategy, Options
 from fedcouple.strategies.foreign import ForeignStrategy
 from fedcouple.tasks.task import Task
 
-FILTER, PRIVATE = "coupling-filter", "dp-fedavg"
+FILTER, PRIVATE, TRUSTING = "coupling-filter", "dp-fedavg", "fltrust"
 RULES: dict[str, Callable[..., Rule]] = {
     "fedavg": Mean,
     PRIVATE: Mean,
     "krum": KrumRule,
     "smaller-cluster": SmallerClusterRule,
+    "median": MedianRule,
+    "trimmed-mean": TrimmedMeanRule,
+    "bulyan": BulyanRule,
+    "foolsgold": FoolsGoldRule,
+    TRUSTING: FLTrustRule,
+    "flame": FlameRule,
+    "lfighter": LFighterRule,
 }
 _PRIVACY_OPTIONS = ("noise_multiplier", "clipping_norm", "noise_on", "delta")
 Stage = TypeVar("Stage")
 
 
 def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]) -> DefendedStrategy:
-    """Raises a SettingsError with all that is wrong in [strategy]. Without a task it is good only for that."""
+    """Raises a SettingsError with all that is wrong in [strategy]. With no task, it only checks."""
     name, given, problems = config.strategy.name, config.strategy.options, []
 
     def take(*keys: str) -> dict[str, Any]:
@@ -41,6 +56,8 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
             return kind(**arguments)
         except ValidationError as error:
             problems.extend(describe_error(detail, "strategy") for detail in error.errors())
+        except SettingsError as error:
+            problems.extend(error.problems)
         except (FedcoupleError, TypeError, ValueError) as error:
             problems.append(f"strategy: {error}")
         return None
@@ -64,6 +81,10 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
     privacy = build(Privacy, noise) if noise or rule_name == PRIVATE else None
     if isinstance(given.get("source"), int | str):
         given["source"] = build(task.schema.class_index, {"ref": given["source"]}) if task else None
+    if rule_name == TRUSTING:
+        trainer = build(partial(trusted.TrustedTrainer, config, task), take(*trusted.OPTIONS))
+        # Where that failed, any callable lets the remaining options be checked.
+        given["server_update"] = trainer or trusted.TrustedTrainer
     rule = build(RULES[rule_name], given)
     if rule:
         build(rule.check_seats, {"seats": config.federation.per_round})

@@ -1,0 +1,110 @@
+"""The server's trusted examples, and the update that it trains on them for FLTrust.
+
+Checking the settings builds these too, so torch is loaded only when the first update is asked for.
+"""
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedcouple.config import Config
+from fedcouple.defence.layout import Arrays
+from fedcouple.defence.options import Count, checked
+from fedcouple.errors import FedcoupleError, SettingsError
+from fedcouple.seeds import stream
+from fedcouple.tasks.loading import load_site
+from fedcouple.tasks.task import Examples, Task
+
+if TYPE_CHECKING:
+    from torch import nn
+
+OPTIONS = ("trusted_examples", "trusted_path", "trusted_steps")
+
+
+def trusted_set(config: Config, task: Task, count: int | None, path: str | None) -> Examples:
+    """`count` examples, or all, from `path` or else from the training set. None of them is a test example."""
+    tested = {row.tobytes() for row in np.asarray(task.test.inputs)}
+    pool = task.train
+    if path:
+        try:
+            pool = load_site(config.data.model_copy(update={"path": path, "test_path": None}), task.schema)
+        except FedcoupleError as error:
+            raise SettingsError([f"strategy.trusted-path: {error}"]) from error
+        if overlap := sum(row.tobytes() in tested for row in np.asarray(pool.inputs)):
+            problem = f"{overlap:,} of its {len(pool):,} examples are in the test set"
+            raise SettingsError([f"strategy.trusted-path: {problem}"])
+    wanted, rows = count or max(len(pool), 1), []
+    for row in stream(config.seed, "trusted set").permutation(len(pool)):
+        # A training set can hold copies of test examples.
+        if pool.inputs[row].tobytes() not in tested:
+            rows.append(row)
+            if len(rows) == wanted:
+                return pool.take(np.sort(rows))
+    raise SettingsError(
+        [f"strategy.trusted-examples: {wanted:,} are wanted, but only {len(rows):,} lie outside the test set"]
+    )
+
+
+class TrustedTrainer:
+    """Gives the server's own update. As published, it takes as many steps as a client does."""
+
+    @checked
+    def __init__(
+        self,
+        config: Config,
+        task: Task | None,
+        /,
+        *,
+        trusted_examples: Count | None = None,
+        trusted_path: str | None = None,
+        trusted_steps: Count | None = None,
+    ) -> None:
+        """Without a task it only checks the options."""
+        if not trusted_examples and not trusted_path:
+            advice = "set it (the published size is 100) or strategy.trusted-path"
+            raise SettingsError([f"strategy.trusted-examples: fltrust needs a trusted set; {advice}"])
+        self.config = config
+        if task:
+            self.schema = task.schema
+            self.examples = trusted_set(config, task, trusted_examples, trusted_path)
+            held = config.data.examples_per_client or len(task.train) / config.federation.clients
+            training = config.training
+            self.steps = trusted_steps or training.epochs * math.ceil(held / training.batch_size)
+
+    @cached_property
+    def _network(self) -> "nn.Module":
+        from fedcouple.server.evaluation import initial_model
+
+        return initial_model(self.config, self.schema)
+
+    def _batches(self, rng: np.random.Generator) -> np.ndarray:
+        """The rows of each step, from as many shuffled passes over the examples as it takes."""
+        size = min(self.config.training.batch_size, max(len(self.examples), 2))
+        passes = math.ceil(self.steps * size / len(self.examples))
+        order = np.concatenate([rng.permutation(len(self.examples)) for _ in range(passes)])
+        return order[: self.steps * size].reshape(self.steps, size)
+
+    def __call__(self, number: int, model: Arrays) -> dict[str, np.ndarray]:
+        import torch
+
+        from fedcouple.server.evaluation import _seeding
+        from fedcouple.tasks.weights import arrays_of, load_arrays
+
+        network, training = self._network.train(), self.config.training
+        load_arrays(network, model)
+        device = next(network.parameters()).device
+        features = torch.from_numpy(self.schema.features(self.examples.inputs)).to(device)
+        labels = torch.tensor(self.examples.labels, device=device)
+        rate = training.learning_rate * training.decay ** ((number - 1) // training.decay_every)
+        optimiser = torch.optim.SGD(network.parameters(), lr=rate, momentum=training.momentum)
+        rng = stream(self.config.seed, "trusted training", number)
+        with _seeding:  # dropout draws from the generator that a sweep's jobs share
+            torch.manual_seed(int(rng.integers(2**63)))
+            for rows in torch.from_numpy(self._batches(rng)):
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(network(features[rows]), labels[rows]).backward()
+                optimiser.step()
+        trained = arrays_of(network)
+        return {name: trained[name] - values for name, values in model.items() if values.dtype.kind == "f"}
