@@ -135,7 +135,9 @@ class Observer:
                 pull[some] = pull_from_products(products, compared @ compared.mT)
             samples[head.weight] = np.concatenate(parts)
             if head.bias:
-                rise[:] = head.offsets(updates.array(head.bias))
+                offsets = updates.array(head.bias)
+                rise[:] = head.offsets(offsets)
+                samples[head.bias] = offsets[:, self._sample.get(head.bias, slice(0))]
         fields = {
             "row_sketches": row_sketches,
             "rise": rise,
