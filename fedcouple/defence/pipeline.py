@@ -87,14 +87,17 @@ class Pipeline:
         if self.screen and evidence:
             verdicts, shrinks = self.screen.judge(number, evidence)
 
-        aggregate = self._aggregate(number, updates, weights * [v.weight for v in verdicts], rng)
+        bounds = shrinks * privacy.clips(updates) if privacy and on_aggregate else shrinks
+        given = updates.scaled(bounds) if self.rule.makes_step else updates
+        aggregate = self._aggregate(number, given, weights * [v.weight for v in verdicts], rng)
         coefficients = aggregate.coefficients * shrinks
         step = aggregate.step
         if privacy and on_aggregate:
             # Divided by the seats, not the replies, so that drop-outs cannot enlarge one client's part.
             divisor = int(np.count_nonzero(coefficients)) if self._selects else seats
             coefficients = coefficients * np.count_nonzero(coefficients) / max(divisor, 1)
-            step = updates.combine(coefficients * privacy.clips(updates))
+            if step is None:
+                step = updates.combine(coefficients * privacy.clips(updates))
             noise = rng.standard_normal(len(step), dtype=step.dtype)
             noise *= privacy.deviation / max(divisor, 1)
             step += noise

@@ -43,6 +43,14 @@ class Updates:
         changed.models, changed._dense = self.models, matrix
         return changed
 
+    def scaled(self, factors: np.ndarray) -> Self:
+        """Each update times its factor."""
+        if (factors == 1).all():
+            return self
+        matrix = self.matrix()
+        matrix *= factors[:, None]
+        return self.with_matrix(matrix)
+
     def subset(self, keep: np.ndarray) -> Self:
         """The updates where the mask `keep` is true."""
         if keep.all():

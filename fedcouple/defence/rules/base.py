@@ -31,6 +31,8 @@ class Aggregate:
 
 
 class Rule(ABC):
+    makes_step = False  # true where it gives `step`: updates are then bounded before it sees them
+
     @abstractmethod
     def aggregate(self, round_: Round) -> Aggregate: ...
 

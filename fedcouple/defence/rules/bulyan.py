@@ -34,6 +34,8 @@ class BulyanRule(Rule):
     f is `num_malicious_nodes`: by default the most that K ≥ 4f + 3 allows in each round.
     """
 
+    makes_step = True
+
     @checked
     def __init__(self, *, num_malicious_nodes: Natural | None = None) -> None:
         self.malicious = num_malicious_nodes

@@ -36,6 +36,8 @@ class FlameRule(Rule):
     `compare` says whose angles are clustered: the clients' models, as published, or their updates.
     """
 
+    makes_step = True
+
     @checked
     def __init__(
         self, *, noise_factor: NonNegative = 0.001, compare: Literal["models", "updates"] = "models"

@@ -19,6 +19,8 @@ class FLTrustRule(Rule):
     t_k = max(0, cos(Δ_k, g)), and step = Σ t_k (‖g‖ / ‖Δ_k‖) Δ_k / Σ t_k.
     """
 
+    makes_step = True
+
     @checked
     def __init__(self, *, server_update: ServerUpdate) -> None:
         self.server_update = server_update

@@ -12,6 +12,8 @@ from fedcouple.defence.rules.ranks import central, mean_of_run, trimmed
 class MedianRule(Rule):
     """step_j = median_k Δ_kj. Every update counts the same."""
 
+    makes_step = True
+
     @checked
     def __init__(self) -> None:
         pass
@@ -23,6 +25,8 @@ class MedianRule(Rule):
 
 class TrimmedMeanRule(Rule):
     """step_j = the mean of Δ_kj without the ⌊βK⌋ largest and ⌊βK⌋ smallest. Every update counts the same."""
+
+    makes_step = True
 
     @checked
     def __init__(self, *, beta: Annotated[float, Field(ge=0, lt=0.5)] = 0.2) -> None:
