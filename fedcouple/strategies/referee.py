@@ -37,7 +37,8 @@ class Referee:
 
     def open_round(self, number: int, model: Arrays, clients: Collection[str], seats: int) -> Sequence[str]:
         """The clients to ask. Where bans leave too few, all the rest."""
-        self.pipeline.rule.check_seats(seats)
+        if self._intake is None:  # later, too few clients cost a round and not the run
+            self.pipeline.rule.check_seats(seats)
         if self._intake is None or not self._intake.layout.describes(model):
             layout = Layout(model)
             self.pipeline.fit(layout)
