@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fedcouple.cli import deploy, simulate, sweep
+from fedcouple.cli import demo, deploy, report, simulate, sweep
 from fedcouple.errors import FedcoupleError
 from fedcouple.launch.processes import OFFLINE, termination_as_interrupt
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (simulate, sweep, deploy):
+for module in (demo, simulate, sweep, deploy, report):
     for command in module.COMMANDS:
         app.command()(command)
 

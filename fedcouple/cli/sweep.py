@@ -15,9 +15,7 @@ SweepOut = Annotated[Path, typer.Option(help="The folder for the tables and pict
 DataPaths = Annotated[
     list[str] | None, typer.Option("--data", metavar="NAME=PATH", help="Where a data set is.")
 ]
-Only = Annotated[
-    list[str] | None, typer.Option(metavar="TEXT", help='Only cells with TEXT in "row / column".')
-]
+Only = Annotated[str, typer.Option(metavar="REGEX", help='Only cells whose "row / column" matches.')]
 Store = Annotated[
     Path | None, typer.Option(help="Where finished runs are kept. By default in the user's cache.")
 ]
@@ -29,7 +27,7 @@ def sweep(
     out: SweepOut,
     overrides: Overrides = None,
     data: DataPaths = None,
-    only: Only = None,
+    only: Only = "",
     store: Store = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -38,9 +36,7 @@ def sweep(
     from fedcouple.studies.study import Study
     from fedcouple.studies.sweep_file import read_sweep
 
-    study = Study(
-        read_sweep(file, overrides or [], data or [], only or []), store or cache_folder() / "sweeps"
-    )
+    study = Study(read_sweep(file, overrides or [], data or [], only), store or cache_folder() / "sweeps")
     studies.print_work(study)
     if not dry_run:
         studies.run_and_publish(study, out)
@@ -53,7 +49,7 @@ def reproduce(
     out: SweepOut,
     overrides: Overrides = None,
     data: DataPaths = None,
-    only: Only = None,
+    only: Only = "",
     store: Store = None,
     dry_run: DryRun = False,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,9 +72,13 @@ class Sweep:
 
 
 def read_sweep(
-    path: Path, overrides: Sequence[str] = (), data_paths: Sequence[str] = (), only: Sequence[str] = ()
+    path: Path, overrides: Sequence[str] = (), data_paths: Sequence[str] = (), only: str = ""
 ) -> Sweep:
-    """`data_paths` holds NAME=PATH. `only` keeps the cells whose "row / column" contains any of its texts."""
+    """`data_paths` holds NAME=PATH. `only` is a regular expression to find in a cell's "row / column"."""
+    try:
+        wanted = re.compile(only, re.IGNORECASE)
+    except re.error as error:
+        raise SettingsError([f"--only is not a regular expression: {error}"]) from None
     try:
         file = SweepFile.model_validate(read_toml(path))
     except ValidationError as error:
@@ -89,9 +94,8 @@ def read_sweep(
     for levels in itertools.product(*axes):
         *row_levels, column = levels
         row = ", ".join(level.label for level in row_levels)
-        name = f"{row} / {column.label}".casefold()
-        wanted = not only or any(text.casefold() in name for text in only)
-        if not wanted or any(column.label in level.skip for level in row_levels):
+        skipped = any(column.label in level.skip for level in row_levels)
+        if skipped or not wanted.search(f"{row} / {column.label}"):
             continue
         flat = _settings(file, levels, path.parent)
         if place := places.get(flat.get("data.name", "")):
