@@ -64,7 +64,7 @@ def server(
     with address.listen() as listener:
         job = prepare_job(source, overrides or [], credentials, out, resume)
         config, enrolled = job.config, len(credentials.enrolled())
-        console.print(f"{config.strategy.name} on {config.data.name}: {enrolled} clients, in {job.out}")
+        console.print(f"{config.strategy.name} on {config.data.name}: {enrolled} enrolled, in {job.out}")
         console.print(f"Listening on {address}")
         with Follower([job.out], config.federation.rounds) as follower:
             serve(job, credentials, listener, console.print, follower.update)

@@ -1,10 +1,17 @@
 """HOST:PORT, as the commands take it."""
 
+import os
 import socket
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from fedcouple.errors import FedcoupleError
+
+
+def bypass_proxy(*hosts: str) -> None:
+    """Flower's HTTP clients obey `https_proxy`, even on loopback. Downloads of data sets still should."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    os.environ["no_proxy"] = ",".join(filter(None, [listed, *hosts]))
 
 
 class Address(NamedTuple):

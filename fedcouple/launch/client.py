@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from flwr.clientapp import ClientApp
 
 from fedcouple.client import executor
-from fedcouple.launch.address import Address
+from fedcouple.launch.address import Address, bypass_proxy
 from fedcouple.launch.credentials import ClientCredentials
 from fedcouple.launch.node import NodeKeeper
 from fedcouple.launch.processes import free_port
@@ -20,6 +20,7 @@ def take_part(
     say: Callable[[str], None],
 ) -> None:
     """Train for the server until its run has completed."""
+    bypass_proxy("127.0.0.1", server.host)
     port = free_port()
     ready, stop = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1, "node") as thread:

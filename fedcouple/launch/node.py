@@ -32,6 +32,14 @@ def fleet_client(credentials: ClientCredentials, server: Address) -> FleetHttpCl
     )
 
 
+def supernode_command(credentials: ClientCredentials, server: str, port: int) -> list[str]:
+    return [
+        *("flower-supernode", "--superlink", server, "--host", "127.0.0.1", "--port", str(port)),
+        *("--root-certificates", str(credentials.authority)),
+        *("--auth-supernode-private-key", str(credentials.key_file)),
+    ]
+
+
 def _require_trusted(error: BaseException | None, credentials: ClientCredentials, server: Address) -> None:
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
@@ -120,11 +128,6 @@ class NodeKeeper:
         elif status.sub_status == Standing.IDLE:
             self._report(f"Waiting: another process is connected as {self._credentials.name}")
         else:
-            command = [
-                *("flower-supernode", "--superlink", str(self._server)),
-                *("--root-certificates", str(self._credentials.authority)),
-                *("--auth-supernode-private-key", str(self._credentials.key_file)),
-                *("--isolation", "process", "--host", "127.0.0.1", "--port", str(self._port)),
-            ]
-            self._node = supervisor.start("SuperNode", command)
+            command = supernode_command(self._credentials, str(self._server), self._port)
+            self._node = supervisor.start("SuperNode", [*command, "--isolation", "process"])
             self._node_id = status.details

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
-from fedcouple.errors import FedcoupleError
-
 # In the ServerApp's environment: the path of the socket, and the run folder.
 LINE_VARIABLE = "FEDCOUPLE_GATEWAY_LINE"
 RUN_VARIABLE = "FEDCOUPLE_RUN"
@@ -69,8 +67,13 @@ class GatewayLine:
         """Take in what the gateway has said, waiting up to `wait` seconds for it to say anything."""
         while select.select([self._socket], [], [], wait)[0]:
             wait = 0
-            if not (received := self._socket.recv(1 << 16)):
-                raise FedcoupleError("The gateway has stopped.")
+            try:
+                received = self._socket.recv(1 << 16)
+            except ConnectionError:
+                received = b""
+            if not received:
+                # Not an Exception: that would count as one bad reply, and the round would be recorded.
+                raise SystemExit("The gateway has stopped.")
             *lines, self._unread = (self._unread + received).split(b"\n")
             for event in map(decode, lines):
                 if isinstance(event, Attendance):
