@@ -59,7 +59,7 @@ class Server:
         stack.enter_context(gateway)
         gateway.superlink.start_run({})
         self.line = GatewayLine(line_path)
-        self.grid = GatedGrid(self._become_server_app(stack, port), self.line)
+        self.grid = GatedGrid(self._become_server_app(stack, port), self.line, deadline=60)
 
     def _become_server_app(self, stack, port):
         target = (f"127.0.0.1:{port}", False, self.credentials.authority.read_bytes())
@@ -71,7 +71,9 @@ class Server:
         heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(runtime))
         heartbeat.start()
         stack.callback(heartbeat.stop)
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = task.task_id, task.run.run_id, 1
+        stack.callback(setattr, TaskIdentity, "run_id", TaskIdentity.run_id)
+        stack.callback(setattr, TaskIdentity, "task_id", TaskIdentity.task_id)
+        TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, task.run.run_id
         grid = HttpGrid(*target, token=token)
         stack.callback(grid.close)
         grid.set_run(run_from_proto(task.run))
@@ -86,12 +88,13 @@ class Server:
         wait_until(lambda: self.attendance() and credentials.name in self.attendance().enrolled)
         return ScriptedNode(self, credentials)
 
-    def instruct(self, node, ttl=60):
+    def instruct(self, node, deadline=60):
         """The instruction as the node receives it, from a poll that was waiting for it."""
         with ThreadPoolExecutor(1) as thread:
             poll = thread.submit(node.poll)
             wait_until(lambda: node.standing() == "idle")
-            self.grid.push_messages([Message(model(0), node.id, "train", ttl=ttl, group_id="nonce")])
+            self.grid.deadline = deadline
+            self.grid.push_messages([Message(model(0), node.id, "train", group_id="nonce")])
             return poll.result()
 
     def reply_to(self, instruction):
@@ -185,11 +188,11 @@ def test_an_oversized_request_is_refused(server):
 
 def test_half_a_reply_never_blocks_the_server(server):
     node = server.enrol()
-    instruction = server.instruct(node, ttl=2)
+    instruction = server.instruct(node, deadline=2)
     assert node.send(Message(model(1), reply_to=instruction), objects=2)
-    assert server.reply_to(instruction).has_error()
-    assert time.time() < instruction.metadata.created_at + 6
-    assert node.name not in server.attendance().present
+    assert not server.grid.pull_messages([instruction.metadata.message_id])
+    wait_until(lambda: node.name not in server.attendance().present, timeout=10)
+    assert not server.grid.pull_messages([instruction.metadata.message_id])
     assert not node.send(Message(model(1), reply_to=instruction))
 
 
@@ -203,7 +206,7 @@ def test_a_restarted_node_keeps_its_id_and_gets_its_instruction_again(server):
 
 
 def test_a_silent_client_does_not_hold_the_round_until_its_deadline(server, monkeypatch):
-    instruction = server.instruct(server.enrol(), ttl=600)
+    instruction = server.instruct(server.enrol(), deadline=600)
     monkeypatch.setattr(members, "SILENCE_SECONDS", 0.5)
     assert "silent" in server.reply_to(instruction).error.reason
 
