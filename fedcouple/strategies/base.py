@@ -222,8 +222,8 @@ class DefendedStrategy(FedAvg):
         self.evaluation_rejections = rejected
         for verdict in rejected:
             logger.warning("Client %s's evaluation rejected: %s", verdict.client, verdict.reason)
-        if metrics is not None and self.pipeline.privacy:
-            self.pipeline.privacy.void("clients' evaluation metrics were released without noise")
+        if metrics is not None:
+            self.referee.void_privacy("clients' evaluation metrics were released without noise")
         if self._recording:
             self._recording.add_scores(metrics)
         return metrics

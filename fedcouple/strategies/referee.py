@@ -77,6 +77,14 @@ class Referee:
         limit = self.pipeline.weight_bound.limit
         return model, result, [(submission, min(submission.claim, limit)) for submission in used]
 
+    def void_privacy(self, reason: str) -> None:
+        """Withdraw the guarantee, also from the round that has just been closed."""
+        if privacy := self.pipeline.privacy:
+            privacy.void(reason)
+            self._notice(f"No privacy guarantee: {reason}.")
+            if self.last_round:
+                self.last_round = replace(self.last_round, privacy=privacy.guarantee())
+
     def _log(self, result: RoundResult, *, changed: bool) -> None:
         for notice in result.notices:
             self._notice(notice)
