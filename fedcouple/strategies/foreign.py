@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Unpack
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedcouple.strategies.base import DefendedStrategy, Options
 from fedcouple.strategies.codec import to_record
 from fedcouple.strategies.exchange import GuardedGrid
+from fedcouple.strategies.metrics import shared
 
 
 class _Seats(GuardedGrid):
@@ -47,8 +48,13 @@ class ForeignStrategy(DefendedStrategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         before = self.referee.model
         _, _, used = self.referee.close_round(server_round, self._submissions(replies, with_arrays=True))
-        for submission, claim in used:
-            next(iter(submission.source.content.metric_records.values()))[self.weighted_by_key] = claim
+        # Flower's strategies raise unless all replies hold the same records and metrics.
+        contents = [submission.source.content for submission, _ in used]
+        reports = shared([next(iter(content.metric_records.values())) for content in contents])
+        for (submission, claim), content, report in zip(used, contents, reports, strict=True):
+            (model,) = content.array_records.values()
+            scores = MetricRecord({**report, self.weighted_by_key: claim})
+            submission.source.content = RecordDict({self.arrayrecord_key: model, "metrics": scores})
         arrays, metrics = self._strategy.aggregate_train(server_round, [s.source for s, _ in used])
         # Flower's strategies turn integer buffers into floats.
         self.referee.model = (

@@ -30,6 +30,13 @@ def agreed(reports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any] | None]:
     ]
 
 
+def shared(reports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each report cut down to the metrics that all of them hold in one sound form."""
+    forms = Counter((key, _form(value)) for report in reports for key, value in report.items())
+    keys = [key for (key, form), count in forms.items() if form is not None and count == len(reports)]
+    return [{key: report[key] for key in keys} for report in reports]
+
+
 def round_metrics(result: RoundResult) -> dict[str, int | float]:
     counts = Counter(verdict.outcome for verdict in result.verdicts)
     metrics: dict[str, int | float] = {f"updates-{outcome}": counts[outcome] for outcome in Outcome}
