@@ -1,0 +1,109 @@
+import json
+import shlex
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from typer.testing import CliRunner
+
+from fedcouple.cli.main import app
+from fedcouple.report.audit import audit
+from fedcouple.runs.folder import RunFolder
+from fedcouple.strategies import DefendedStrategy, DPFedAvg
+from tests.report.federation import FLIPPERS, ROUNDS, START, run
+
+
+def printed(*arguments):
+    return CliRunner().invoke(app, ["audit", *map(str, arguments)], catch_exceptions=False).stdout
+
+
+def restart_of(path):
+    return shlex.split(json.loads(printed(path, "--json"))["restart"])
+
+
+@pytest.mark.parametrize("name", ["undefended", "defended"])
+def test_names_who_flipped_what_and_since_when(name, request):
+    findings = json.loads(printed(request.getfixturevalue(name), "--json"))
+    assert [(a["flip"], a["since"]) for a in findings["attacks"]] == [([1, 9], START)]
+    assert findings["clients"] == FLIPPERS
+    assert findings["last_clean_round"] == START - 1
+
+
+def test_an_honest_run_is_clean(tmp_path):
+    text = printed(run(DefendedStrategy, tmp_path, attack=(), rounds=60))
+    assert "No attack found" in text
+    assert "Last clean round: 60" in text
+
+
+def test_clients_that_repair_the_model_after_an_attack_are_not_named(tmp_path):
+    folder = RunFolder(run(DefendedStrategy, tmp_path, attack=range(START, 30), rounds=45))
+    assert audit(folder).clients == FLIPPERS
+
+
+def test_an_attack_from_the_first_round_leaves_no_clean_one(tmp_path):
+    found = audit(RunFolder(run(DefendedStrategy, tmp_path, attack=range(1, ROUNDS + 1))))
+    assert found.clients == FLIPPERS
+    assert found.last_clean_round == 0
+
+
+def test_the_ground_truth_changes_nothing(copy):
+    before = printed(copy, "--json")
+    RunFolder(copy).describe(truth={"malicious": ["client-7"], "start": 2, "flips": [[3, 4]]})
+    lines = RunFolder(copy).rounds()
+    for line in lines:
+        for update in line["updates"]:
+            update["poisoned"] = update["client"] == "client-7"
+    (copy / "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert printed(copy, "--json") == before
+
+
+def test_a_run_cut_off_within_a_line_is_audited_up_to_there(copy):
+    lines = (copy / "rounds.jsonl").read_text().splitlines(keepends=True)
+    (copy / "rounds.jsonl").write_text("".join(lines[: START + 2]) + lines[START + 2][:50])
+    found = audit(RunFolder(copy))
+    assert (max(found.replay), found.clients) == (START + 2, FLIPPERS)
+
+
+def test_withheld_evidence_is_not_taken_for_innocence(tmp_path):
+    run(DPFedAvg, tmp_path, rounds=3, noise_multiplier=1.0, clipping_norm=1.0, noise_on="aggregate")
+    findings = json.loads(printed(tmp_path, "--json"))
+    assert (findings["attacked"], findings["last_clean_round"]) == (None, None)
+    assert "withheld in 3 rounds" in printed(tmp_path)
+
+
+def test_somebody_elses_app_is_pointed_to_its_checkpoint(undefended):
+    text = printed(undefended)
+    assert f"{START - 1:06d}.safetensors" in text
+    assert "fedcouple simulate" not in text
+
+
+def test_the_restart_uses_the_nearest_clean_checkpoint_and_keeps_earlier_exclusions(copy):
+    (copy / "config.toml").write_text('[federation]\nexclude = ["O\'Neil \\"lab\\""]\n')
+    folder = RunFolder(copy)
+    for number in (START - 1, START - 2):
+        folder.file_of("checkpoints", number).unlink()
+    command = restart_of(copy)
+    assert command[2:7] == [str(copy / "config.toml"), "--from", str(copy), "--from-round", str(START - 3)]
+    assert tomllib.loads(command[8])["federation"]["exclude"] == [*FLIPPERS, 'O\'Neil "lab"']
+    for number in range(1, START - 2):
+        folder.file_of("checkpoints", number).unlink()
+    assert "--from" not in restart_of(copy)
+
+
+@pytest.mark.flower
+def test_the_printed_restart_recovers_the_victim(tmp_path):
+    def fedcouple(*arguments):
+        subprocess.run([sys.executable, "-m", "fedcouple", *map(str, arguments)], check=True)
+
+    fedcouple("simulate", "digits", "--set", "strategy.name=fedavg", "--out", tmp_path / "a run")
+    attacked = RunFolder(tmp_path / "a run")
+    assert "relabelled class 1 as class 9" in (attacked.path / "report.html").read_text("utf-8")
+    command = restart_of(attacked.path)
+    fedcouple(*command[1:])
+
+    restarted, truth = RunFolder(command[-1]), attacked.about["truth"]
+    assert restarted.own_rounds()[0]["round"] == truth["start"]
+    assert not any(update["poisoned"] for line in restarted.rounds() for update in line["updates"])
+    assert attacked.summary()["recall"][1] < 0.7 < 0.85 < restarted.summary()["recall"][1]
+    assert audit(restarted).attacks == []
