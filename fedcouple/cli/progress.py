@@ -119,6 +119,10 @@ def print_outcome(out: Path) -> None:
                 f"ε = {privacy['epsilon']:.4g} at δ = {privacy['delta']:g} ({privacy['adjacency']}){nominal}"
             )
     console.print(f"Run folder: {out}")
+    from fedcouple.report.page import closing_report  # loads Matplotlib
+
+    if page := closing_report(out):
+        console.print(f"Report: {page}")
 
 
 def print_bans(folder: RunFolder) -> None:

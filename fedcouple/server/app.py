@@ -34,6 +34,9 @@ def main(grid: Grid, context: Context) -> None:
     job = prepare(config, Path(settings["out"] or fresh_folder(Path.home() / "fedcouple-runs", config)))
     simulate(grid, job)
     logger.info("Accuracy %.4f. The run is in %s", RunFolder(job.out).summary()["accuracy"], job.out)
+    from fedcouple.report.page import closing_report  # loads Matplotlib, which a list of jobs never needs
+
+    closing_report(job.out)
 
 
 def simulate(grid: Grid, job: Job) -> None:
