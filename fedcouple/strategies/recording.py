@@ -1,6 +1,8 @@
 """Records a run folder for a strategy that runs in somebody else's app."""
 
+import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,10 @@ from fedcouple.strategies.referee import Referee
 ACCURACY_NAMES = ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "test_acc", "acc")
 
 
+def _score(value: Any) -> float | None:
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
 class Recording:
     """Holds each round back until its evaluation has had the chance to arrive."""
 
@@ -24,25 +30,25 @@ class Recording:
         self._writer = RunWriter(RunFolder.create(path, {"strategy": {"name": strategy}}, **about))
         self._referee = referee
         self._held: tuple[Line, Evidence | None, bytes] | None = None
+        self._number = 0
 
     def hold_round(self) -> None:
         self.flush()
         referee = self._referee
         if result := referee.last_round:
-            checkpoint = Checkpoint(result.number, dict(referee.model), referee.pipeline.state(), [])
-            self._held = line_of(result), result.evidence, pack(vars(checkpoint))
+            # Flower counts from 1 again when a strategy is started a second time.
+            self._number = number = max(result.number, self._number + 1)
+            checkpoint = Checkpoint(number, dict(referee.model), referee.pipeline.state(), [])
+            self._held = line_of(result) | {"round": number}, result.evidence, pack(vars(checkpoint))
 
     def add_scores(self, metrics: Mapping[str, Any] | None) -> None:
         """Take the held round's accuracy and per-class recall from an app's metrics, if it has them."""
         if self._held and metrics:
             line = self._held[0]
-            accuracies = [
-                metrics[name] for name in ACCURACY_NAMES if isinstance(metrics.get(name), int | float)
-            ]
-            if accuracies:
-                line["accuracy"] = accuracies[0]
+            accuracies = (_score(metrics.get(name)) for name in ACCURACY_NAMES)
+            line["accuracy"] = next((value for value in accuracies if value is not None), line["accuracy"])
             if isinstance(metrics.get("recall"), list):
-                line["recall"] = metrics["recall"]
+                line["recall"] = [_score(value) for value in metrics["recall"]]
 
     def flush(self) -> None:
         if self._held:
