@@ -14,7 +14,7 @@ settings.register_profile(
     max_examples=40,
     deadline=None,
     database=None,
-    suppress_health_check=[HealthCheck.too_slow],
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
 
@@ -32,3 +32,12 @@ def task_identity():
     from flwr.supercore.task_identity import TaskIdentity
 
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
+
+
+@pytest.fixture(params=["dense", "blocked"])
+def storage(request, monkeypatch):
+    """Runs a test as it is, and again with small models read in blocks, as large ones are."""
+    if request.param == "blocked":
+        monkeypatch.setattr("fedcouple.defence.updates.DENSE_VALUES", 0)
+        monkeypatch.setattr("fedcouple.defence.updates.BLOCK_VALUES", 1)
+        monkeypatch.setattr("fedcouple.defence.evidence.BLOCK_VALUES", 1)

@@ -6,11 +6,15 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
+from hypothesis import strategies as st
 
+from fedcouple.defence.head import find_head
 from fedcouple.defence.layout import Layout
+from fedcouple.defence.rules.base import Round
 from fedcouple.defence.updates import Updates
 
 FIRST_NODE = 101
+generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 class LocalGrid(Grid):
@@ -142,3 +146,22 @@ def updates_from_rows(rows, dtype=np.float32, clients=None):
     """A matrix as the updates to a model that is one vector of zeros."""
     rows = np.asarray(rows, dtype)
     return updates_of({"values": np.zeros_like(rows[0])}, [{"values": row} for row in rows], clients)
+
+
+def apply_rule(rule, updates, weights=None, number=1, seed=0):
+    """The rule's aggregate, and the step that it stands for."""
+    weights = np.ones(len(updates)) if weights is None else np.asarray(weights, float)
+    head, rng = find_head(updates.layout), np.random.default_rng(seed)
+    aggregate = rule.aggregate(Round(number, updates, weights, head, rng))
+    return aggregate, updates.combine(aggregate.coefficients) if aggregate.step is None else aggregate.step
+
+
+def flattened(model):
+    """A model's floating-point values as one vector."""
+    return np.concatenate([a.ravel() for a in model.values() if a.dtype.kind == "f"], dtype=np.float64)
+
+
+def assert_same_model(model, other):
+    assert list(model) == list(other)
+    for name in model:
+        np.testing.assert_array_equal(model[name], other[name], err_msg=name, strict=True)
