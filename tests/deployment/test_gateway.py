@@ -68,6 +68,7 @@ class Server:
             token = runtime.AcquireTask(wanted).token
         runtime = RuntimeHttpClient.from_server_address(*target, [RuntimeTokenHttpInterceptor(token)])
         task = stack.enter_context(runtime).PullTaskInput(runtime_pb2.PullTaskInputRequest())
+        self._runtime = runtime
         heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(runtime))
         heartbeat.start()
         stack.callback(heartbeat.stop)
@@ -78,6 +79,10 @@ class Server:
         stack.callback(grid.close)
         grid.set_run(run_from_proto(task.run))
         return grid
+
+    def stores(self, message):
+        wanted = message_pb2.PullObjectRequest(node=Node(node_id=1), object_id=message.metadata.message_id)
+        return self._runtime.PullObject(wanted).object_found
 
     def attendance(self):
         self.line.catch_up()
@@ -153,6 +158,7 @@ def test_a_reply_carries_the_signers_identity_whatever_it_claims(server):
     received = server.reply_to(instruction)
     assert (received.metadata.src_node_id, received.metadata.group_id) == (node.id, "nonce")
     assert value_of(received) == 1
+    assert not server.stores(instruction) and not server.stores(received)
 
 
 def test_a_client_cannot_read_delete_or_answer_anothers_instruction(server):
@@ -190,8 +196,10 @@ def test_half_a_reply_never_blocks_the_server(server):
     node = server.enrol()
     instruction = server.instruct(node, deadline=2)
     assert node.send(Message(model(1), reply_to=instruction), objects=2)
+    assert server.stores(instruction)
     assert not server.grid.pull_messages([instruction.metadata.message_id])
     wait_until(lambda: node.name not in server.attendance().present, timeout=10)
+    wait_until(lambda: not server.stores(instruction), timeout=10)
     assert not server.grid.pull_messages([instruction.metadata.message_id])
     assert not node.send(Message(model(1), reply_to=instruction))
 
