@@ -56,6 +56,8 @@ def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None
     }
     if len(jobs) > 1:
         nodes = min(nodes, at_once * seats)
+    if engine.ray_address and not engine.ray_address.startswith(("127.", "localhost:")):
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # other machines must be able to reach this one
     folders = [RunFolder(job.out) for job in jobs]
 
     with Supervisor() as supervisor:

@@ -103,7 +103,8 @@ class RunWriter:
         kept = self._kept
         while len(kept) > room:
             earlier = [0, *kept]
-            at = min(range(len(kept) - 1), key=lambda i: (kept[i + 1] - earlier[i]) / (kept[-1] - kept[i]))
+            costs = [(kept[i + 1] - earlier[i]) / (kept[-1] - kept[i]) ** 0.5 for i in range(len(kept) - 1)]
+            at = costs.index(min(costs))
             self.folder.file_of("checkpoints", kept.pop(at)).unlink()
 
     def complete(self, model: Mapping[str, np.ndarray], banned: Iterable[str]) -> None:
