@@ -4,6 +4,7 @@ A level is a score divided by the alarm: the score that honest updates rarely re
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,23 @@ Charge = tuple[int, int] | str  # a flip's source and target, or a kind of anoma
 
 CASES_PER_CLIENT = 4
 HINT = 0.7  # the level from which an update counts towards a league
-HINT_ROUNDS = 10  # and for how long
+HINT_ROUNDS, BANNED_HINT_ROUNDS = 10, 30  # and for how long; the banned can give no fresh ones
 LONE = 1.5  # the level at which an update is dropped even if no other client does the same
 LEAGUE = 2.8  # the sum of different clients' levels, each up to LONE, that shows a concerted attack
 SMALLEST_LEAGUE, LEAGUE_PER_CLIENT = 1.7, 0.25  # few clients give few hints by chance
 SUSPICION_DRAIN, SUSPICION_TO_DROP, MAX_SUSPICION = 0.33, 0.27, 1.3
-GUILT_DRAIN, LONE_GUILT_DRAIN, GUILT_TO_BAN = 1.15, 2.2, 2.0
+GUILT_TO_BAN = 2.0
+LONE_DRAIN, LEAGUE_DRAIN, PROVEN_LEAGUE_DRAIN = 2.2, 1.15, 0.7  # only levels above these add to guilt
+PROVEN = 3  # bans on one charge
+
+
+@dataclass
+class League:
+    """The clients that have lately given hints of one charge."""
+
+    members: int = 0
+    strength: float = 0.0
+    banned: int = 0
 
 
 @dataclass
@@ -29,23 +41,17 @@ class Case:
     hint: float = 0.0
     hint_round: int = 0
 
-    def add(self, level: float, in_league: bool) -> bool:
+    def add(self, level: float, league: League | None) -> bool:
         """Count one update. True if it should be dropped."""
+        drain = LONE_DRAIN
+        if league:
+            drain = PROVEN_LEAGUE_DRAIN if league.banned >= PROVEN else LEAGUE_DRAIN
         # No single update can ban, and an honest round forgives little, or pausing would pay.
-        step = level - (GUILT_DRAIN if in_league else LONE_GUILT_DRAIN)
-        self.guilt = max(0.0, self.guilt + min(max(step, -0.2), GUILT_TO_BAN / 2))
+        self.guilt = max(0.0, self.guilt + min(max(level - drain, -0.2), GUILT_TO_BAN / 2))
         self.suspicion = min(max(0.0, self.suspicion + level - SUSPICION_DRAIN), MAX_SUSPICION)
-        drop = level >= LONE or (in_league and level > 0 and self.suspicion >= SUSPICION_TO_DROP)
+        drop = level >= LONE or (league is not None and level > 0 and self.suspicion >= SUSPICION_TO_DROP)
         self.strikes += drop
         return drop
-
-
-@dataclass
-class League:
-    """The clients that have lately given hints of one charge."""
-
-    members: int = 0
-    strength: float = 0.0
 
 
 class Cases:
@@ -63,14 +69,16 @@ class Cases:
             case = self.open(client, charge)
             case.hint, case.hint_round = min(level, LONE), number
 
-    def leagues(self, number: int, population: int) -> dict[Charge, League]:
+    def leagues(self, number: int, population: int, banned: Collection[str]) -> dict[Charge, League]:
         """The charges on which several clients act together."""
         found: dict[Charge, League] = defaultdict(League)
-        for cases in self._cases.values():
+        for client, cases in self._cases.items():
+            lasts = BANNED_HINT_ROUNDS if client in banned else HINT_ROUNDS
             for charge, case in cases.items():
-                if case.hint and number - case.hint_round < HINT_ROUNDS:
+                if case.hint and number - case.hint_round < lasts:
                     found[charge].members += 1
                     found[charge].strength += case.hint
+                    found[charge].banned += client in banned and case.guilt >= GUILT_TO_BAN
         needed = min(max(LEAGUE_PER_CLIENT * population, SMALLEST_LEAGUE), LEAGUE)
         return {charge: league for charge, league in found.items() if league.strength >= needed}
 

@@ -102,7 +102,7 @@ class Screen:
         for client, found in zip(evidence.clients, readings, strict=True):
             for charge, reading in found.items():
                 self._cases.note(client, charge, reading.level, number)
-        leagues = self._cases.leagues(number, evidence.population)
+        leagues = self._cases.leagues(number, evidence.population, self.banned)
         if flips:
             for row, client in enumerate(evidence.clients):
                 for source, target in (c for c in leagues | self._cases.of(client) if isinstance(c, tuple)):
@@ -120,7 +120,7 @@ class Screen:
             return Verdict(client)
         cases = {charge: self._cases.open(client, charge) for charge in readings}
         proven = [
-            charge for charge, case in cases.items() if case.add(readings[charge].level, charge in leagues)
+            charge for charge, case in cases.items() if case.add(readings[charge].level, leagues.get(charge))
         ]
         self._cases.tidy(client)
         if not proven:
