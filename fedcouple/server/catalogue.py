@@ -46,7 +46,7 @@ Stage = TypeVar("Stage")
 
 def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]) -> DefendedStrategy:
     """Raises a SettingsError with all that is wrong in [strategy]. With no task, it only checks."""
-    name, given, problems = config.strategy.name, config.strategy.options, []
+    name, given, problems = config.strategy.name, config.strategy.options, list[str]()
 
     def take(*keys: str) -> dict[str, Any]:
         return {key: given.pop(key) for key in keys if key in given}
