@@ -10,6 +10,7 @@ BURST_ROUNDS, BURST_DROPS, BURST_SHARE = 5, 4, 0.1  # of the updates; honest run
 LONE_DROPS, LONE_SHARE = 5, 0.75  # of the client's own updates
 CLEAR = 3.0  # in σ
 DRAIN, PROOF = 1.5, 3.0  # in σ: one update at 4.5 names a client in an attack, and so do two at 3
+FAINT = 1 / 3  # of an attack's highest score
 ABSORBED = 0.25  # of one round's step
 
 Flip = tuple[int, int]
@@ -126,6 +127,18 @@ def _absorbed(attack: Attack, replay: Replay, weights: Weights) -> int | None:
     return None
 
 
+def _sifted(attack: Attack, replay: Replay, weights: Weights) -> Attack:
+    """Without the clients that score far below the others, unless absorbed poison accounts for that."""
+    level = min(FAINT * max(culprit.strongest for culprit in attack.culprits), DRAIN + PROOF)
+    firm = replace(attack, culprits=[culprit for culprit in attack.culprits if culprit.strongest >= level])
+    absorbed = _absorbed(firm, replay, weights)
+    named = [
+        c for c in attack.culprits if c in firm.culprits or (absorbed is not None and absorbed < c.since)
+    ]
+    faint = [culprit.client for culprit in attack.culprits if culprit not in named]
+    return Attack(attack.flip, named, sorted([*attack.suspects, *faint], key=by_name), absorbed)
+
+
 def _distorts(attack: Attack, flip: Flip | None) -> bool:
     """Whether a model that holds this attack's poison makes honest clients look guilty of that charge."""
     return attack.flip is None or flip is None or bool(set(attack.flip) & set(flip))
@@ -141,7 +154,7 @@ def find_attacks(replay: Replay, weights: Weights) -> tuple[list[Attack], list[A
             if _charged(verdict, verdict.flip):
                 accused[verdict.flip].add(verdict.client)
     candidates = [
-        attack
+        _sifted(attack, replay, weights)
         for flip, clients in accused.items()
         if (attack := _attack(replay, {client: histories[client] for client in clients}, flip))
     ]
@@ -156,5 +169,5 @@ def find_attacks(replay: Replay, weights: Weights) -> tuple[list[Attack], list[A
         elif any(attack.absorbed is not None and attack.absorbed < candidate.since for attack in related):
             echoes.append(candidate)
             continue
-        attacks.append(replace(candidate, absorbed=_absorbed(candidate, replay, weights)))
+        attacks.append(candidate)
     return attacks, echoes

@@ -82,6 +82,8 @@ def recall_chart(record: Record) -> Markup | None:
         _draw(axes, record.numbers, record.recall[:, c], record.name_of(c), color=colour, linewidth=2)
     _draw(axes, record.numbers, record.series("attack_success"), "Backdoor success", color=COLOURS[3])
     _mark_onset(axes, record)
+    scored = ~(np.isnan(record.accuracy) & np.isnan(record.recall).all(axis=1))
+    axes.set_xlim(left=record.numbers[scored][0] - 0.5)
     if not (record.accuracy > 1).any():  # somebody else's app may count in percent
         axes.set_ylim(-0.02, 1.02)
     return _svg(axes, 5)

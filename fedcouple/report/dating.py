@@ -15,6 +15,7 @@ from fedcouple.report.attacks import Attack, Flip
 
 NEIGHBOURHOOD = 2  # rounds on either side, whose other clients an update is compared with
 MIN_OTHERS = 4
+YOUNG = 5  # rounds, whose evidence is too faint to clear anyone
 USUAL, MAX_SCORE, PROOF = 1.25, 4.0, 2.5  # in σ
 
 
@@ -53,7 +54,7 @@ def backdated(attack: Attack, earlier: Iterable[tuple[int, Evidence]]) -> Attack
     if totals.max() < PROOF:
         return attack
     start = attack.since - 1 - int(totals.argmax())
-    involved = named & (numbers >= start)
+    involved = named & (numbers >= (start if start > YOUNG else 0))
     culprits = [
         replace(c, since=int(numbers[involved & (clients == c.client)].min(initial=c.since)))
         for c in attack.culprits

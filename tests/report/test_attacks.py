@@ -63,3 +63,9 @@ def test_the_reverse_flip_counts_where_the_model_took_no_poison_in():
 def test_a_later_attack_on_other_classes_counts():
     flagged = drops("abc", range(20, 24)) | drops("de", range(25, 40), (3, 5))
     assert found(flagged) == [("abc", (1, 9), 20), ("de", (3, 5), 25)]
+
+
+def test_a_faint_pull_names_a_client_only_where_absorbed_poison_has_dulled_the_scores():
+    flagged = drops("abc", range(20, 24), score=13) | drops("j", range(26, 32), score=3)
+    assert found(flagged, weight=0) == [("abc", (1, 9), 20)]
+    assert found(flagged) == [("abcj", (1, 9), 20)]

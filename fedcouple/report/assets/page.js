@@ -76,7 +76,7 @@ function scatter(holder, view, groups, groupOf, describe) {
 function heatmap(holder, names, side, cell, entries) {
   const size = side / names.length, font = Math.min(11, size * 0.85), labels = names.map((name) => clipped(name, 16));
   const left = 8 + 0.6 * font * Math.max(...labels.map((label) => label.length)), top = entries ? 24 : 4;
-  const svg = canvas(holder, left + side + 2, top + side + left + 2);
+  const svg = canvas(holder, left + side + 2, top + side + left * (size < 16 ? 1 : 0.8) + 2);
   labels.forEach((label, row) => {
     const middle = (row + 0.5) * size + font / 3, text = { "font-size": font, "text-anchor": "end" };
     shape(svg, "text", { ...text, x: left - 4, y: top + middle }, label);
