@@ -1,0 +1,1 @@
+"""A NumPyClient app for Flower."""
