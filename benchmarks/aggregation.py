@@ -5,6 +5,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 def _network(widths: list[int], kernel: int, features: int, classes: int) -> Shapes:
     shapes: Shapes = {}
-    for layer, (before, after) in enumerate(zip(widths, widths[1:], strict=False)):
+    for layer, (before, after) in enumerate(pairwise(widths)):
         shapes |= {f"conv{layer}.weight": (after, before, kernel, kernel), f"conv{layer}.bias": (after,)}
         shapes |= {
             f"norm{layer}.{part}": (after,) for part in ("weight", "bias", "running_mean", "running_var")
@@ -44,7 +45,7 @@ class _Nodes:
 
 
 class _Round:
-    """A global model and one reply from each client, made afresh for each call since Flower's DP edits them."""
+    """A global model and its clients' replies, wrapped afresh for each call since Flower's DP edits them."""
 
     def __init__(self, clients: int, shapes: Shapes) -> None:
         rng = np.random.default_rng(0)

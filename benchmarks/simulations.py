@@ -78,7 +78,7 @@ def stock(job: Job) -> tuple[Timeline, float]:
         variables, started = {"PYTHONPATH": str(REPOSITORY)}, time.monotonic()
         command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
         supervisor.start("superlink", command, variables).wait_for_port(port)
-        size = f"num-supernodes={config.federation.clients} client-resources-num-cpus=1 init-args-num-cpus={CORES}"
+        size = f"num-supernodes={config.federation.clients} client-resources-num-cpus=1"
         run = supervisor.start(
             "run", ["flwr", "run", str(app), "here", "--stream", "--federation-config", size], variables
         )

@@ -16,7 +16,7 @@ from fedcouple.errors import FedcoupleError, SettingsError
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
-_PATH_KEYS = ("data.path", "data.test-path")
+_PATH_KEYS = ("data.path", "data.test-path", "strategy.trusted-path")
 _IMPORT_KEYS = ("data.name", "model.name", "attack.name", "strategy.name")
 _TEXT_KEYS = (*_PATH_KEYS, "data.label", "strategy.output-layer")  # never numbers, even if they look it
 

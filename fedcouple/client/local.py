@@ -3,11 +3,10 @@
 from functools import lru_cache
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import nn
 
 from fedcouple.client.attacks import build_attack
-from fedcouple.client.training import train
 from fedcouple.config import Config, Training
 from fedcouple.defence.head import find_head
 from fedcouple.defence.layout import Arrays, Layout
@@ -15,6 +14,7 @@ from fedcouple.scenario.truth import attacks_in
 from fedcouple.seeds import stream
 from fedcouple.tasks.models import build_model
 from fedcouple.tasks.task import Examples, Schema
+from fedcouple.tasks.training import train
 from fedcouple.tasks.tuning import pick_device, tuned
 from fedcouple.tasks.weights import arrays_of, load_arrays
 
@@ -60,8 +60,8 @@ class LocalClient:
         arrays = {name: array.numpy() for name, array in message.content.array_records["arrays"].items()}
         number = message.content.config_records["config"]["server-round"]
         trained, loss = self.train(arrays, int(str(number)), training)
-        content = {
+        content: dict[str, ArrayRecord | MetricRecord | ConfigRecord] = {
             "arrays": ArrayRecord({name: Array(values) for name, values in trained.items()}),
             "metrics": MetricRecord({"num-examples": len(self.examples), "train-loss": loss}),
         }
-        return Message(RecordDict(dict(content)), reply_to=message)
+        return Message(RecordDict(content), reply_to=message)

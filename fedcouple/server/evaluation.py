@@ -19,12 +19,12 @@ from fedcouple.tasks.tuning import for_evaluation, pick_device, tuned
 from fedcouple.tasks.weights import load_arrays
 
 BATCH_VALUES = 50_000  # of input: a small network's activations then stay in the cache
-_seeding = threading.Lock()  # torch has one generator, and a sweep's jobs share the process
+seeding = threading.Lock()  # torch has one generator, and a sweep's jobs share the process
 _workers = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2))
 
 
 def initial_model(config: Config, schema: Schema) -> nn.Module:
-    with _seeding:
+    with seeding:
         torch.manual_seed(int(stream(config.seed, "model").integers(2**63)))
         return tuned(build_model(config, schema), schema.shape, pick_device(config.engine.device))
 

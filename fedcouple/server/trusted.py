@@ -48,7 +48,7 @@ def trusted_set(config: Config, task: Task, count: int | None, path: str | None)
 
 
 class TrustedTrainer:
-    """Gives the server's own update. As published, it takes as many steps as a client does."""
+    """The server's own update. As published, it takes as many steps as a client does, in whole passes."""
 
     @checked
     def __init__(
@@ -79,32 +79,18 @@ class TrustedTrainer:
 
         return initial_model(self.config, self.schema)
 
-    def _batches(self, rng: np.random.Generator) -> np.ndarray:
-        """The rows of each step, from as many shuffled passes over the examples as it takes."""
-        size = min(self.config.training.batch_size, max(len(self.examples), 2))
-        passes = math.ceil(self.steps * size / len(self.examples))
-        order = np.concatenate([rng.permutation(len(self.examples)) for _ in range(passes)])
-        return order[: self.steps * size].reshape(self.steps, size)
-
     def __call__(self, number: int, model: Arrays) -> dict[str, np.ndarray]:
-        import torch
-
-        from fedcouple.server.evaluation import _seeding
+        from fedcouple.server.evaluation import seeding
+        from fedcouple.tasks.training import train
         from fedcouple.tasks.weights import arrays_of, load_arrays
 
-        network, training = self._network.train(), self.config.training
-        load_arrays(network, model)
-        device = next(network.parameters()).device
-        features = torch.from_numpy(self.schema.features(self.examples.inputs)).to(device)
-        labels = torch.tensor(self.examples.labels, device=device)
-        rate = training.learning_rate * training.decay ** ((number - 1) // training.decay_every)
-        optimiser = torch.optim.SGD(network.parameters(), lr=rate, momentum=training.momentum)
-        rng = stream(self.config.seed, "trusted training", number)
-        with _seeding:  # dropout draws from the generator that a sweep's jobs share
-            torch.manual_seed(int(rng.integers(2**63)))
-            for rows in torch.from_numpy(self._batches(rng)):
-                optimiser.zero_grad()
-                torch.nn.functional.cross_entropy(network(features[rows]), labels[rows]).backward()
-                optimiser.step()
-        trained = arrays_of(network)
+        rng, count = stream(self.config.seed, "trusted training", number), len(self.examples)
+        size = self.config.training.batch_size
+        epochs = max(1, round(self.steps / math.ceil(count / size)))
+        training = self.config.training.model_copy(update={"epochs": epochs})
+        drawn = self.examples.take(rng.permutation(count)[: self.steps * size])
+        load_arrays(self._network, model)
+        with seeding:  # dropout draws from the generator that a sweep's jobs share
+            train(self._network, self.schema.features(drawn.inputs), drawn.labels, training, number, rng)
+        trained = arrays_of(self._network)
         return {name: trained[name] - values for name, values in model.items() if values.dtype.kind == "f"}

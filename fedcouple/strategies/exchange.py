@@ -42,7 +42,7 @@ class GuardedGrid(Grid):
             while (answer := self._pull(message_id, nonce)) is None and time.monotonic() < deadline:
                 time.sleep(self._poll)
             if answer is not None:
-                replies.append(Message(answer, reply_to=instruction))  # type: ignore[arg-type]
+                replies.append(Message(answer, reply_to=instruction))
         return replies
 
     def address(self, instruction: Message) -> tuple[int, RecordDict]:

@@ -123,7 +123,7 @@ class Intake:
                 problems[int(row)] = f"variance {name!r} is negative"
         if not (updates.norms <= ABSURD_NORM).all():
             size = np.linalg.norm([np.linalg.norm(base[name].astype(np.float64)) for name in layout.spans])
-            for row in np.flatnonzero(~(updates.norms <= ABSURD_NORM * max(1.0, size))):
+            for row in np.flatnonzero(~(updates.norms <= ABSURD_NORM * max(1.0, float(size)))):
                 finite = all(np.isfinite(updates.models[row][name]).all() for name in layout.spans)
                 problems[int(row)] = (
                     "its values are absurdly large" if finite else "its values are not all finite"

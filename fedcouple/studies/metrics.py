@@ -92,7 +92,7 @@ class Measured:
         return max(losses, default=None)
 
     def accuracy_lost(self) -> float | None:
-        hoped, got = self.reference and self.reference.score("accuracy"), self.score("accuracy")
+        hoped, got = self.reference.score("accuracy") if self.reference else None, self.score("accuracy")
         return None if hoped is None or got is None else hoped - got
 
     def kept_out(self) -> float | None:
@@ -163,10 +163,12 @@ METRICS = {
     "epsilon": Metric("Nominal ε", lambda run: run.lines[-1].get("privacy", {}).get("epsilon"), ".4g"),
     "poisoned-share": Metric("Poisoned share of the window", lambda run: _mean(run.recent_rows[1]), ".2f"),
     "definition-1": Metric(
-        "Definition 1 holds", lambda run: run.separation and run.separation.coupled, ".2g"
+        "Definition 1 holds", lambda run: run.separation.coupled if run.separation else None, ".2g"
     ),
     "theorem-1": Metric(
-        "Theorem 1's condition holds", lambda run: run.separation and run.separation.theorem_applies, ".2g"
+        "Theorem 1's condition holds",
+        lambda run: run.separation.theorem_applies if run.separation else None,
+        ".2g",
     ),
     "split-p": Metric("Label-free p-value", lambda run: split(run.recent_rows[0]).p_value),
     "cluster-agreement": Metric("KMeans agrees with the truth", Measured.cluster_agreement, ".2f"),

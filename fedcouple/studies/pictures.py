@@ -30,7 +30,7 @@ def draw_heat_map(path: Path, title: str, table: Table) -> None:
         axes.set_xticks(range(len(table.columns)), table.columns, rotation=20, ha="right")
         axes.set_yticks(range(len(table.rows)), table.rows)
         for (y, x), mean in np.ndenumerate(means):
-            colour = "white" if image.norm(mean) < 0.6 else "black"
+            colour = "white" if np.ma.filled(image.norm(mean), 1) < 0.6 else "black"
             axes.text(
                 x,
                 y,
@@ -60,6 +60,6 @@ def draw_scatter(path: Path, title: str, results: Sequence[Result]) -> None:
         )
         for axes, groups, names in views:
             for group, style in enumerate(({"color": "#E69F00"}, {"color": "#0072B2", "marker": "x"})):
-                axes.scatter(*points[groups == group].T, s=18, label=names[group], **style)  # type: ignore[arg-type]
+                axes.scatter(*points[groups == group].T, s=18, label=names[group], **style)
             axes.legend(fontsize=7)
     figure.savefig(path, dpi=110)

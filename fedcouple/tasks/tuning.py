@@ -36,11 +36,11 @@ def tuned(model: nn.Module, example_shape: tuple[int, ...], device: torch.device
     model.to(device)
     if any(type(module) is nn.Conv2d for module in model.modules()):
         try:
-            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
             trial(torch.zeros(2, *example_shape, device=device)).sum().backward()
         except RuntimeError:
             return model  # it calls `view` on activations, which this layout does not allow
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 

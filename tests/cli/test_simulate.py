@@ -130,7 +130,8 @@ def test_an_existing_two_node_ray_cluster_does_the_training(demo, tmp_path):
         "from fedcouple.client.attacks import Attack\n"
         "class Noted(Attack):\n"
         "    def poison_data(self, examples, rng):\n"
-        "        pathlib.Path(__file__).with_name('node-' + ray.get_runtime_context().get_node_id()).touch()\n"
+        "        node = ray.get_runtime_context().get_node_id()\n"
+        "        pathlib.Path(__file__).with_name('node-' + node).touch()\n"
         "        return examples\n"
     )
     with Supervisor() as cluster:

@@ -6,12 +6,12 @@ import torch
 
 from fedcouple.client.attacks import build_attack
 from fedcouple.client.local import LocalClient
-from fedcouple.client.training import train
 from fedcouple.config import Config, Training
 from fedcouple.settings import load_config
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.models import build_model
 from fedcouple.tasks.task import Schema
+from fedcouple.tasks.training import train
 from fedcouple.tasks.tuning import for_evaluation, tuned
 from fedcouple.tasks.weights import arrays_of
 

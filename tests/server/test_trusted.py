@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from fedcouple.client.training import train
 from fedcouple.config import Config
 from fedcouple.errors import SettingsError
 from fedcouple.seeds import stream
@@ -14,6 +13,7 @@ from fedcouple.server.catalogue import RULES, build_strategy
 from fedcouple.server.evaluation import initial_model
 from fedcouple.server.trusted import TrustedTrainer, trusted_set
 from fedcouple.tasks.task import Examples, Schema, Task
+from fedcouple.tasks.training import train
 from fedcouple.tasks.weights import arrays_of
 from tests.support import assert_same_model, play_round
 

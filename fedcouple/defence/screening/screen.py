@@ -90,14 +90,14 @@ class Screen:
     def _read(
         self, number: int, evidence: Evidence, traits: Traits, reference: Reference
     ) -> tuple[list[Readings], dict[Charge, League]]:
-        """Score each update on the charges that it hints at, that are open against it or that a league faces."""
+        """Score each update on what it hints at, on its open cases and on what leagues are doing."""
         readings: list[Readings] = [{} for _ in evidence.clients]
         for kind, scores in anomalies.score_anomalies(traits, reference.traits).items():
-            for row in np.flatnonzero((scores > anomalies.ALARM / 2) & (evidence.norms > 0)):
+            for row in np.flatnonzero((scores > anomalies.ALARM / 2) & (evidence.norms > 0)).tolist():
                 readings[row][kind] = _Reading(float(scores[row]), anomalies.ALARM)
         flips = score_flips(evidence, traits, reference) if evidence.classes else None
         if flips:
-            for row in np.flatnonzero(flips.scores.max(axis=1) >= HINT * flips.alarm):
+            for row in np.flatnonzero(flips.scores.max(axis=1) >= HINT * flips.alarm).tolist():
                 readings[row].update(_flip_readings(flips, row, _strongest_pairs(flips, row)))
         for client, found in zip(evidence.clients, readings, strict=True):
             for charge, reading in found.items():
@@ -125,7 +125,7 @@ class Screen:
         self._cases.tidy(client)
         if not proven:
             doubts = [
-                f"{self._describe(charge, reading)}, which may be teaching what the model has wrong: no action"
+                f"{self._describe(charge, reading)}, but may be teaching what the model has wrong"
                 for charge, reading in readings.items()
                 if reading.doubtful and reading.score >= reading.alarm
             ]

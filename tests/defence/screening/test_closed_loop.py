@@ -86,8 +86,13 @@ def test_two_of_six_attacking_from_the_first_round_are_banned(tmp_path):
         ("federation.always-online=0.1",),
         ("training.decay=0.1", "training.decay-every=20"),
         ("federation.clients=4", "federation.per-round=4"),
-        ("federation.clients=5", "federation.per-round=5", "data.partition=missing-class")
-        + ("data.missing-classes=8", "data.missing-share=0.8"),
+        (
+            "federation.clients=5",
+            "federation.per-round=5",
+            "data.partition=missing-class",
+            "data.missing-classes=8",
+            "data.missing-share=0.8",
+        ),
     ],
     ids=lambda overrides: overrides[-1],
 )

@@ -1,4 +1,4 @@
-"""A client's local training: SGD with momentum on tensors that are already in memory."""
+"""Local training: SGD with momentum on tensors that are already in memory."""
 
 from collections.abc import Collection
 
@@ -25,7 +25,9 @@ def train(
 ) -> float:
     """Train in place for one round, and give the mean loss."""
     torch.manual_seed(int(rng.integers(2**63)))
-    parameters = [p for name, p in model.named_parameters() if p.requires_grad and name not in frozen]
+    parameters: list[torch.Tensor] = [
+        p for name, p in model.named_parameters() if p.requires_grad and name not in frozen
+    ]
     if not parameters:
         return 0.0
     device = parameters[0].device
