@@ -32,7 +32,7 @@ def demo(
     victim = int(attack.source[0])
     console.print(
         f"{federation.clients} clients learn digits for {federation.rounds} rounds. "
-        f"From round {attack.start}, {attack.malicious:.0%} of them label every {victim} as {attack.target[0]}."
+        f"From round {attack.start}, {attack.malicious:.0%} label each {victim} as {attack.target[0]}."
     )
     with Follower([job.out for job in jobs], federation.rounds * len(jobs), verbose=False) as follower:
         simulate(jobs, follower.update)
