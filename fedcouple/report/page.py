@@ -2,11 +2,12 @@
 
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedcouple import __version__
 from fedcouple.errors import FedcoupleError
@@ -49,8 +50,10 @@ def _section(record: Record, share: float) -> dict[str, Any]:
 
 
 def _render(records: Sequence[Record]) -> str:
+    # `flwr run` bundles this code without its assets, which an installed copy then supplies.
+    installed = [Path(entry, "fedcouple", "report", "assets") for entry in sys.path]
     environment = Environment(
-        loader=PackageLoader("fedcouple.report", "assets"),
+        loader=FileSystemLoader([Path(__file__).parent / "assets", *installed]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

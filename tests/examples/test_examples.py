@@ -1,4 +1,4 @@
-"""Each example, submitted with `flwr run` to a real SuperLink."""
+"""Each example and the package's own app, submitted with `flwr run` to a real SuperLink."""
 
 import subprocess
 from pathlib import Path
@@ -29,8 +29,8 @@ def flwr_run():
         connection = {"address": f"127.0.0.1:{port}", "insecure": True}
         connections.write_text(tomli_w.dumps({"superlink": {"default": "test", "test": connection}}))
 
-        def run(app, out):
-            options = ["--stream", "--federation-config", FEDERATION, "--run-config", f"run-folder='{out}'"]
+        def run(app, run_config):
+            options = ["--stream", "--federation-config", FEDERATION, "--run-config", run_config]
             done = subprocess.run(
                 ["flwr", "run", app, "test", *options], env=environment, capture_output=True, text=True
             )
@@ -42,7 +42,7 @@ def flwr_run():
 @pytest.fixture(scope="module", params=["pytorch", "sklearn", "legacy"])
 def example(request, flwr_run, tmp_path_factory):
     out = tmp_path_factory.mktemp("example") / request.param
-    log = flwr_run(EXAMPLES / request.param, out)
+    log = flwr_run(EXAMPLES / request.param, f"run-folder='{out}'")
     assert out.exists(), log
     return RunFolder(out), log
 
@@ -64,3 +64,9 @@ def test_the_two_flipping_clients_are_named_and_nobody_else(example, request):
     assert (attack.flip, attack.since, len(attack.clients)) == ((1, 9), 8, 2)
     banned = {u["client"] for line in folder.rounds() for u in line["updates"] if u["verdict"] == "banned"}
     assert banned <= set(attack.clients)
+
+
+def test_the_packages_own_app_ends_with_a_report(flwr_run, tmp_path):
+    settings = "federation.clients=10;federation.rounds=2;attack.malicious=0;attack.start=1"
+    log = flwr_run(EXAMPLES.parent, f"out='{tmp_path / 'run'}' set='{settings}'")
+    assert (tmp_path / "run" / "report.html").is_file(), log
