@@ -17,6 +17,12 @@ from fedcouple.server.jobs import Job
 # Flower scans every node's queue ten times a second, so sweeps and larger federations share nodes.
 MAX_NODES = 100
 STATUS_SECONDS = 2.0
+# Less of Ray's bookkeeping, which takes a share of the cores and has no dashboard to feed.
+QUIET_RAY = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_memory_monitor_refresh_ms": "2000",
+}
 
 
 def worker_count(configs: Sequence[Config]) -> int:
@@ -50,10 +56,7 @@ def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None
     workers = worker_count([job.config for job in jobs])
     at_once = -(-workers // seats) + 1  # one more than fills the workers, to cover the gaps between rounds
     nodes = min(MAX_NODES, max(job.config.federation.clients for job in jobs))
-    variables = TUNED | {
-        "RAY_ADDRESS": engine.ray_address or "local",
-        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "1",
-    }
+    variables = TUNED | QUIET_RAY | {"RAY_ADDRESS": engine.ray_address or "local"}
     if len(jobs) > 1:
         nodes = min(nodes, at_once * seats)
     if engine.ray_address and not engine.ray_address.startswith(("127.", "localhost:")):

@@ -14,6 +14,7 @@ from flwr.supercore.control import ControlHttpClient
 
 from fedcouple import __version__
 from fedcouple.errors import FedcoupleError
+from fedcouple.launch.address import bypass_proxy
 
 APPS = {"serverapp": "fedcouple.server.app:app", "clientapp": "fedcouple.client.app:app"}
 
@@ -32,6 +33,7 @@ class SuperLink:
     """The Control API of a SuperLink on loopback."""
 
     def __init__(self, port: int, root_certificate: Path | None = None) -> None:
+        bypass_proxy("127.0.0.1")
         self.control = ControlHttpClient.from_server_address(
             server_address=f"127.0.0.1:{port}",
             insecure=root_certificate is None,

@@ -7,13 +7,13 @@ from fedcouple.defence.screening.traits import Traits
 
 ALARM = 5.0
 MIN_NORM_RATIO = 3.0
-MIN_ECHOES = 10
+MIN_ECHOES = 4
 RECENT = 32  # updates
 
 DESCRIPTIONS = {
     "layers": "spreads its change over the layers unlike other clients",
     "growth": "undoes what other clients learn",
-    "echo": "reverses its own earlier update",
+    "echo": "bears no likeness to its own earlier update",
 }
 
 
@@ -27,8 +27,17 @@ def _shortfall(values: np.ndarray, reference: np.ndarray, floor: float) -> np.nd
     return np.where((centre > 0) & (values < centre / 4), (centre - values) / max(spread, floor), 0)
 
 
-def score_anomalies(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
-    """Each kind's score for each update, in σ."""
+def score_anomalies(traits: Traits, reference: Traits, *, plenary: bool) -> dict[str, np.ndarray]:
+    """Each kind's score for each update, in σ. In a plenary round it must stand out from that round too."""
+    scores = _against(traits, reference)
+    if plenary:
+        within = _against(traits, traits)
+        scores = {kind: np.minimum(score, within.get(kind, 0)) for kind, score in scores.items()}
+    caution = 1 + 4 / len(reference["growth"])
+    return {kind: score / caution for kind, score in scores.items()}
+
+
+def _against(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
     centre, spread = centre_and_spread(reference["layers"])
     scores = {
         "layers": (np.abs(traits["layers"] - centre) / np.maximum(spread, 0.12)).max(axis=1),
@@ -38,10 +47,7 @@ def score_anomalies(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
     if len(echoes) >= MIN_ECHOES:
         scores["echo"] = _shortfall(traits["echo"], echoes, floor=0.15)
     # What every update of a round shows is a change of regime, such as a new learning rate.
-    caution = 1 + 4 / len(reference["growth"])
-    return {
-        kind: (score - (score.min() if len(score) > 2 else 0)) / caution for kind, score in scores.items()
-    }
+    return {kind: score - (score.min() if len(score) > 2 else 0) for kind, score in scores.items()}
 
 
 def norm_limit(traits: Traits, reference: Traits) -> float:

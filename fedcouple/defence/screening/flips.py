@@ -15,7 +15,7 @@ from fedcouple.coupling.pull import pair_contrast
 from fedcouple.coupling.robust import centre_and_spread, middle
 from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.screening.reference import Reference
-from fedcouple.defence.screening.traits import Traits
+from fedcouple.defence.screening.traits import Traits, is_plenary
 
 FALSE_ALARM_RATE = 0.003  # for each update, were the scores normal
 RIDGE = 0.3
@@ -51,6 +51,11 @@ def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> Fli
         discounted = -pair_contrast(whitening @ response)[:, first, second] / sizes[:, None]
         scores = np.maximum(scores, _standardised(discounted, known, listed, pooled=False, same_pairs=True))
         lift = rise @ whitening
+
+    if is_plenary(evidence):
+        scores[known:] = np.maximum(
+            scores[known:], _within_round(pull[known:] / sizes[known:, None], listed, same_pairs)
+        )
 
     usual = float(middle(scores[:known].max(axis=1)))  # more than chance explains where tails are heavy
     by_chance = math.sqrt(2 * math.log(len(first) / FALSE_ALARM_RATE))
@@ -94,7 +99,7 @@ def _whitening(response: np.ndarray) -> np.ndarray:
 
 
 def _standardised(
-    pulls: np.ndarray, known: int, classes: int, *, pooled: bool, same_pairs: bool
+    pulls: np.ndarray, known: int, classes: int, *, pooled: bool, same_pairs: bool, floor: float = 0.001
 ) -> np.ndarray:
     # What an update does to all pairs alike, as early training does, is no flip.
     relative = pulls - middle(pulls.T)[:, None] if classes >= MANY_CLASSES else pulls
@@ -106,12 +111,19 @@ def _standardised(
             spread = 1.03 * np.sqrt(
                 np.minimum((relative[:known] - centre) ** 2, (2.5 * spread) ** 2).mean(axis=0)
             )
-    spread = spread + 1e-3 * np.abs(pulls[:known]).mean() + SMALL
+    spread = np.maximum(spread, floor * np.abs(pulls[:known]).mean()) + SMALL
     # Pushing two classes apart less than others do is no flip either.
     scores = np.minimum(relative - centre, 3 * pulls) / spread
     if classes >= MANY_CLASSES and len(pulls) - known > 2:
         scores[known:] /= _unrest(middle(np.abs((relative - centre) / spread).T), known)
     return scores
+
+
+def _within_round(pulls: np.ndarray, classes: int, same_pairs: bool) -> np.ndarray:
+    """The pooled view with the round as its own reference. So few updates call for caution."""
+    count = len(pulls)
+    scores = _standardised(pulls, count, classes, pooled=True, same_pairs=same_pairs, floor=0.1)
+    return scores / (1 + (1 if classes >= MANY_CLASSES else 6) / count)
 
 
 def _unrest(levels: np.ndarray, known: int) -> float:

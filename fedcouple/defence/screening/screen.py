@@ -13,7 +13,7 @@ from fedcouple.defence.screening.cases import GUILT_TO_BAN, HINT, Cases, Charge,
 from fedcouple.defence.screening.flips import FlipScores, score_flips
 from fedcouple.defence.screening.participation import Participation
 from fedcouple.defence.screening.reference import Reference
-from fedcouple.defence.screening.traits import Traits, traits_of
+from fedcouple.defence.screening.traits import Traits, is_plenary, traits_of
 from fedcouple.defence.verdicts import Outcome, Verdict, class_name
 
 MIN_REFERENCE = 4  # updates; with fewer, only the norm bound applies
@@ -92,7 +92,9 @@ class Screen:
     ) -> tuple[list[Readings], dict[Charge, League]]:
         """Score each update on what it hints at, on its open cases and on what leagues are doing."""
         readings: list[Readings] = [{} for _ in evidence.clients]
-        for kind, scores in anomalies.score_anomalies(traits, reference.traits).items():
+        for kind, scores in anomalies.score_anomalies(
+            traits, reference.traits, plenary=is_plenary(evidence)
+        ).items():
             for row in np.flatnonzero((scores > anomalies.ALARM / 2) & (evidence.norms > 0)).tolist():
                 readings[row][kind] = _Reading(float(scores[row]), anomalies.ALARM)
         flips = score_flips(evidence, traits, reference) if evidence.classes else None

@@ -9,6 +9,14 @@ Traits = dict[str, np.ndarray]  # each with one entry for each update along its 
 SMALLEST_LAYER_SHARE = 1e-6
 
 
+def is_plenary(evidence: Evidence) -> bool:
+    """Whether a round holds so much of the federation that it can serve as a reference itself.
+
+    Such a reference is never out of date, which matters while the model is young and moves fast.
+    """
+    return len(evidence.clients) >= max(4, evidence.population / 2)
+
+
 def traits_of(evidence: Evidence, earlier_sketches: np.ndarray) -> Traits:
     """`earlier_sketches` holds each client's last trusted sketch, or zeros."""
     first, second = np.triu_indices(evidence.shortlist.shape[1], k=1)
