@@ -8,7 +8,6 @@ from pathlib import Path
 import httpx
 
 from fedcouple.errors import FedcoupleError, SettingsError
-from fedcouple.launch.address import bypass_proxy
 from fedcouple.launch.credentials import ServerCredentials
 from fedcouple.launch.gateway.service import Gateway
 from fedcouple.launch.health import mark_healthy
@@ -68,7 +67,6 @@ def serve(
     on_progress: Callable[[], None],
 ) -> None:
     """Returns when the job has completed. After a failure, clients go on waiting for it to be resumed."""
-    bypass_proxy("127.0.0.1")
     with Supervisor() as supervisor:
         line_path = supervisor.home / "line"
         variables = {RUN_VARIABLE: str(job.out), LINE_VARIABLE: str(line_path), "FLWR_LOG_LEVEL": "WARNING"}
