@@ -17,6 +17,12 @@ DESCRIPTIONS = {
 }
 
 
+def _beyond_the_round(scores: np.ndarray) -> np.ndarray:
+    """What every update of a round shows is a change of regime, such as a new learning rate."""
+    known = scores[~np.isnan(scores)]
+    return scores - max(known.min(), 0) if len(known) > 2 else scores
+
+
 def _shortfall(values: np.ndarray, reference: np.ndarray, floor: float) -> np.ndarray:
     """How far below the reference each value lies, for those that have lost most of what is usual.
 
@@ -24,7 +30,8 @@ def _shortfall(values: np.ndarray, reference: np.ndarray, floor: float) -> np.nd
     """
     centre = middle(reference[-RECENT:])
     spread = MAD_TO_SIGMA * middle(np.abs(np.diff(reference))) / 2**0.5
-    return np.where((centre > 0) & (values < centre / 4), (centre - values) / max(spread, floor), 0)
+    scores = _beyond_the_round((centre - values) / max(spread, floor))
+    return np.where((centre > 0) & (values < centre / 4), scores, 0)
 
 
 def score_anomalies(traits: Traits, reference: Traits, *, plenary: bool) -> dict[str, np.ndarray]:
@@ -40,14 +47,15 @@ def score_anomalies(traits: Traits, reference: Traits, *, plenary: bool) -> dict
 def _against(traits: Traits, reference: Traits) -> dict[str, np.ndarray]:
     centre, spread = centre_and_spread(reference["layers"])
     scores = {
-        "layers": (np.abs(traits["layers"] - centre) / np.maximum(spread, 0.12)).max(axis=1),
+        "layers": _beyond_the_round(
+            (np.abs(traits["layers"] - centre) / np.maximum(spread, 0.12)).max(axis=1)
+        ),
         "growth": _shortfall(traits["growth"], reference["growth"], floor=0.005),
     }
     echoes = reference["echo"][~np.isnan(reference["echo"])]
     if len(echoes) >= MIN_ECHOES:
         scores["echo"] = _shortfall(traits["echo"], echoes, floor=0.15)
-    # What every update of a round shows is a change of regime, such as a new learning rate.
-    return {kind: score - (score.min() if len(score) > 2 else 0) for kind, score in scores.items()}
+    return scores
 
 
 def norm_limit(traits: Traits, reference: Traits) -> float:

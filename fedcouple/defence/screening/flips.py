@@ -21,6 +21,7 @@ FALSE_ALARM_RATE = 0.003  # for each update, were the scores normal
 RIDGE = 0.3
 MANY_CLASSES = 5  # from here on, most pairs involve neither class of a flip
 CALM = 1.3  # rounds differ by this factor by chance
+MIN_CHANGES = 24
 SMALL = 1e-12
 
 
@@ -35,12 +36,13 @@ class FlipScores:
     alarm: float  # the score that honest updates rarely reach on any pair
 
 
-def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> FlipScores:
+def score_flips(evidence: Evidence, traits: Traits, reference: Reference, rare: np.ndarray) -> FlipScores:
+    """`rare` marks, for each update, the classes that hardly any other client holds."""
     known, listed = len(reference), evidence.shortlist.shape[1]
     first, second = np.triu_indices(listed, k=1)
-    pull, response, rise, head_norm = (
+    pull, response, rise, shift, head_norm = (
         np.concatenate([reference.traits[name], traits[name]])
-        for name in ("pull", "response", "rise", "head_norm")
+        for name in ("pull", "response", "rise", "shift", "head_norm")
     )
     sizes = _sizes(head_norm, known)
     same_pairs = listed == evidence.classes  # shortlists name other classes in each update
@@ -57,11 +59,15 @@ def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> Fli
             scores[known:], _within_round(pull[known:] / sizes[known:, None], listed, same_pairs)
         )
 
+    toward_second = lift[:, second] >= lift[:, first]
+    if same_pairs and not is_plenary(evidence):
+        changes = (shift[:, second] - shift[:, first]) / sizes[:, None]
+        scores = _with_change_of_habit(scores, changes, toward_second, known)
+
     usual = float(middle(scores[:known].max(axis=1)))  # more than chance explains where tails are heavy
     by_chance = math.sqrt(2 * math.log(len(first) / FALSE_ALARM_RATE))
     alarm = max(by_chance, 1.5 * usual) * (1 + 2 / known)
 
-    toward_second = lift[:, second] >= lift[:, first]
     forward = toward_second[known:]
     sources, targets = np.where(forward, first, second), np.where(forward, second, first)
     doubtful = np.zeros(forward.shape, bool)
@@ -69,7 +75,8 @@ def score_flips(evidence: Evidence, traits: Traits, reference: Reference) -> Fli
         # Where nearly everyone moves the same way, it is the model that is wrong.
         agreeing = toward_second[:known].mean(axis=0)
         doubtful = np.where(forward, agreeing, 1 - agreeing) > 0.8
-        doubtful |= np.take_along_axis(_held_by_no_other(evidence, reference), targets, axis=1)
+        # The only holder of a class takes examples from whichever class the model mistakes them for.
+        doubtful |= np.take_along_axis(rare, targets, axis=1)
     return FlipScores(
         scores=scores[known:],
         sources=np.take_along_axis(evidence.shortlist, sources, axis=1),
@@ -126,18 +133,19 @@ def _within_round(pulls: np.ndarray, classes: int, same_pairs: bool) -> np.ndarr
     return scores / (1 + (1 if classes >= MANY_CLASSES else 6) / count)
 
 
+def _with_change_of_habit(
+    scores: np.ndarray, changes: np.ndarray, toward_second: np.ndarray, known: int
+) -> np.ndarray:
+    """A pull counts for up to double where the client's own balance of the two classes moved with it."""
+    usual = changes[:known][~np.isnan(changes[:known, 0])]
+    if len(usual) < MIN_CHANGES:
+        return scores
+    spread = np.sort(np.abs(usual), axis=0)[len(usual) * 19 // 20] / 2  # under skew the tails are heavy
+    moved = np.where(toward_second, changes, -changes) / (np.maximum(spread, middle(spread)) + SMALL)
+    return np.fmax(scores, np.minimum((scores + moved) / 2**0.5, 2 * scores))
+
+
 def _unrest(levels: np.ndarray, known: int) -> float:
     """How much more than the reference even the round's calmer updates stray, on most pairs."""
     before, now = (np.sort(part)[len(part) // 3] for part in (levels[:known], levels[known:]))
     return max(1.0, float(now / (before + SMALL)) / CALM)
-
-
-def _held_by_no_other(evidence: Evidence, reference: Reference) -> np.ndarray:
-    """For each update and class, whether no other client has been seen to raise that class.
-
-    The only holder of a class takes examples from whichever class the model mistakes them for.
-    """
-    rise = reference.traits["rise"]
-    raises = rise > 0.05 * np.abs(rise).max(axis=1, keepdims=True)
-    others = np.array(evidence.clients)[:, None] != np.array(reference.clients)
-    return others.astype(np.float32) @ raises.astype(np.float32) == 0

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fedcouple.defence.evidence import SKETCH_WIDTH, Evidence
+from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.options import checked
 from fedcouple.defence.screening import anomalies
 from fedcouple.defence.screening.cases import GUILT_TO_BAN, HINT, Cases, Charge, League
 from fedcouple.defence.screening.flips import FlipScores, score_flips
+from fedcouple.defence.screening.habits import Habit, Habits
 from fedcouple.defence.screening.participation import Participation
 from fedcouple.defence.screening.reference import Reference
 from fedcouple.defence.screening.traits import Traits, is_plenary, traits_of
@@ -48,7 +49,7 @@ class Screen:
         self.class_names = class_names
         self.banned: dict[str, str] = {}  # with the reason
         self._reference, self._cases, self._participation = Reference(), Cases(), Participation()
-        self._sketches: dict[str, np.ndarray] = {}  # each client's last trusted one
+        self._habits = Habits()
 
     def lift_ban(self, client: str) -> None:
         """Let a client take part again, with a clean record."""
@@ -57,8 +58,8 @@ class Screen:
 
     def judge(self, number: int, evidence: Evidence) -> tuple[list[Verdict], np.ndarray]:
         """Each update's verdict, and the factor that brings its norm within the bound."""
-        clients, nothing = evidence.clients, np.zeros(SKETCH_WIDTH, np.float32)
-        traits = traits_of(evidence, np.stack([self._sketches.get(client, nothing) for client in clients]))
+        clients, earlier = evidence.clients, self._habits.recall(evidence)
+        traits = traits_of(evidence, earlier)
         moved = evidence.norms > 0  # an update of zeros harms nothing and calibrates nothing
         settled = len(self._reference) >= SETTLED_REFERENCE
         reference = self._reference if settled else self._reference.joined(clients, traits, moved)
@@ -66,7 +67,7 @@ class Screen:
         readings: list[Readings] = [{} for _ in clients]
         leagues: dict[Charge, League] = {}
         if len(reference) >= MIN_REFERENCE:
-            readings, leagues = self._read(number, evidence, traits, reference)
+            readings, leagues = self._read(number, evidence, traits, reference, earlier)
         shrinks = np.ones(len(clients))
         if len(reference):
             limit = anomalies.norm_limit(traits, reference.traits)
@@ -81,14 +82,14 @@ class Screen:
             for client, found, shrink, factor in zip(clients, readings, shrinks, fair, strict=True)
         ]
         trusted = moved & [not verdict.outcome.kept_out for verdict in verdicts]
-        self._sketches.update((clients[row], evidence.sketch[row].copy()) for row in np.flatnonzero(trusted))
+        self._habits.remember(evidence, earlier, trusted)
         self._reference = self._reference.joined(clients, traits, trusted)
         accomplices = {verdict.client for verdict in verdicts if verdict.flip in leagues}
         self._reference.trim(evidence.population, accomplices | self.banned.keys())
         return verdicts, shrinks
 
     def _read(
-        self, number: int, evidence: Evidence, traits: Traits, reference: Reference
+        self, number: int, evidence: Evidence, traits: Traits, reference: Reference, earlier: Habit
     ) -> tuple[list[Readings], dict[Charge, League]]:
         """Score each update on what it hints at, on its open cases and on what leagues are doing."""
         readings: list[Readings] = [{} for _ in evidence.clients]
@@ -97,7 +98,8 @@ class Screen:
         ).items():
             for row in np.flatnonzero((scores > anomalies.ALARM / 2) & (evidence.norms > 0)).tolist():
                 readings[row][kind] = _Reading(float(scores[row]), anomalies.ALARM)
-        flips = score_flips(evidence, traits, reference) if evidence.classes else None
+        rare = self._habits.rare_classes(earlier)
+        flips = score_flips(evidence, traits, reference, rare) if evidence.classes else None
         if flips:
             for row in np.flatnonzero(flips.scores.max(axis=1) >= HINT * flips.alarm).tolist():
                 readings[row].update(_flip_readings(flips, row, _strongest_pairs(flips, row)))
@@ -159,8 +161,7 @@ class Screen:
             "reference": self._reference.state(),
             "cases": self._cases.state(),
             "participation": self._participation.state(),
-            "sketched": list(self._sketches),
-            "sketches": np.array(list(self._sketches.values()), np.float32),
+            "habits": self._habits.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -168,7 +169,7 @@ class Screen:
         self._reference.restore(state["reference"])
         self._cases.restore(state["cases"])
         self._participation.restore(state["participation"])
-        self._sketches = dict(zip(state["sketched"], state["sketches"], strict=True))
+        self._habits.restore(state["habits"])
 
 
 def _strongest_pairs(flips: FlipScores, row: int) -> list[int]:
