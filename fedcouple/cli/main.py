@@ -1,5 +1,6 @@
 """The `fedcouple` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
 import os
 import sys
 
@@ -22,6 +23,8 @@ for module in (demo, simulate, sweep, deploy, report):
 
 def main() -> None:
     os.environ.update(OFFLINE)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # λ, σ and users' names, in any locale
     try:
         with termination_as_interrupt():
             app()

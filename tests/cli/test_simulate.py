@@ -21,6 +21,16 @@ pytestmark = pytest.mark.flower
 
 REPOSITORY = Path(__file__).parents[2]
 FEDCOUPLE = [sys.executable, "-m", "fedcouple"]
+# `ray start --address` refuses to join while Ray is held to loopback.
+TWO_NODES = """
+import sys, time
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=1, gcs_server_port=int(sys.argv[1]), include_dashboard=False)
+cluster.add_node(num_cpus=1)
+print("both are up")
+time.sleep(600)
+"""
 
 
 def fedcouple(*arguments):
@@ -136,16 +146,13 @@ def test_an_existing_two_node_ray_cluster_does_the_training(demo, tmp_path):
     )
     with Supervisor() as cluster:
         port = free_port()
-        node = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
-        head = cluster.start("head", [*node, "--head", f"--port={port}", "--include-dashboard=false"], TUNED)
-        wait_until(lambda: "--block" in head.log.read_text())
-        worker = cluster.start("worker", [*node, f"--address=127.0.0.1:{port}"], TUNED)
-        wait_until(lambda: "--block" in worker.log.read_text())
+        nodes = cluster.start("ray", [sys.executable, "-u", "-c", TWO_NODES, str(port)], TUNED)
+        wait_until(lambda: nodes.require_running() or "both are up" in nodes.log.read_text())
         noted = (f"attack.name={tmp_path}/noted.py:Noted", "attack.malicious=1", "attack.start=1")
         options = settings(f"engine.ray-address=127.0.0.1:{port}", "federation.rounds=3", *noted)
         done = fedcouple("simulate", "digits", "--out", tmp_path / "run", *options)
         assert done.returncode == 0, done.stderr
-        assert head.exit_code is worker.exit_code is None
+        assert nodes.exit_code is None
     assert len(list(tmp_path.glob("node-*"))) == 2
     assert (
         RunFolder(tmp_path / "run").summary()["recall"]

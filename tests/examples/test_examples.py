@@ -56,10 +56,8 @@ def test_it_learns_in_spite_of_the_flip_and_can_be_reported_on(example):
     assert "Verdicts" in write_report([folder.path]).read_text("utf-8")
 
 
-def test_the_two_flipping_clients_are_named_and_nobody_else(example, request):
+def test_the_two_flipping_clients_are_named_and_nobody_else(example):
     folder, _ = example
-    if folder.path.name == "sklearn":
-        request.applymarker(pytest.mark.xfail(reason="honest L-BFGS steps oscillate, and look reversed"))
     (attack,) = audit(folder).attacks
     assert (attack.flip, attack.since, len(attack.clients)) == ((1, 9), 8, 2)
     banned = {u["client"] for line in folder.rounds() for u in line["updates"] if u["verdict"] == "banned"}
