@@ -1,7 +1,7 @@
 """Turns scores into verdicts, and remembers who is banned."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from fedcouple.defence.verdicts import Outcome, Verdict, class_name
 MIN_REFERENCE = 4  # updates; with fewer, only the norm bound applies
 SETTLED_REFERENCE = 16  # with fewer, the round itself helps to calibrate and nobody is banned
 HINTS_PER_UPDATE = 3
+# A young model lurches toward each round's few clients, and the next round's all pull it back.
+YOUNG_ROUNDS, YOUNG_CAUTION = 6, 1.6
 
 _TIMES = {1: "first time", 2: "second time", 3: "third time"}
 
@@ -100,6 +102,8 @@ class Screen:
                 readings[row][kind] = _Reading(float(scores[row]), anomalies.ALARM)
         rare = self._habits.rare_classes(earlier)
         flips = score_flips(evidence, traits, reference, rare) if evidence.classes else None
+        if flips and number <= YOUNG_ROUNDS and not is_plenary(evidence):
+            flips = replace(flips, alarm=YOUNG_CAUTION * flips.alarm)
         if flips:
             for row in np.flatnonzero(flips.scores.max(axis=1) >= HINT * flips.alarm).tolist():
                 readings[row].update(_flip_readings(flips, row, _strongest_pairs(flips, row)))
