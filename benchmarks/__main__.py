@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--data", action="append", default=[], metavar="NAME=PATH", help="rows need their data"
     )
-    parser.add_argument("--rounds", type=int, default=30, help="of the Fashion-MNIST job")
+    parser.add_argument("--rounds", type=int, default=20, help="of the Fashion-MNIST job")
     parser.add_argument("--pfl", metavar="PYTHON", help="the Python of an environment with pfl and torch")
     options = parser.parse_args(arguments)
     if unknown := set(options.groups) - set(groups):

@@ -35,8 +35,11 @@ class Timeline:
     def peak_mib(self) -> float:
         return max(mib for _, mib in self.memory)
 
-    def round_seconds(self, start: int = 1, stop: int | None = None) -> float:
-        """The mean over a range of rounds; by default all but the first, which includes start-up."""
+    def round_seconds(self, start: int = 1, stop: int = -1) -> float:
+        """The mean over a range of rounds; by default all but the first and the last.
+
+        The first includes start-up, and the last is evaluated with no training to overlap it.
+        """
         times = self.lines_at[start - 1 : stop]
         return (times[-1] - times[0]) / (len(times) - 1)
 

@@ -113,7 +113,7 @@ def rounds(paths: Mapping[str, str], length: int) -> Iterator[Comparison]:
 def heavy_rounds(paths: Mapping[str, str]) -> Iterator[Comparison]:
     for name, preset in (("CIFAR-10", "cifar10"), ("LFW", "lfw")):
         if preset in paths:
-            yield from _beside_stock(name, Job(preset, 5, (f"data.path={paths[preset]}",)))
+            yield from _beside_stock(name, Job(preset, 4, (f"data.path={paths[preset]}",)))
 
 
 def sweep(paths: Mapping[str, str], length: int) -> Iterator[Comparison]:
@@ -140,7 +140,7 @@ def scale(paths: Mapping[str, str], length: int) -> Iterator[Comparison]:
     """Here the baseline is fedcouple's own smaller run."""
     long, _ = ours(Job("digits", 1000))
     early, late = (max(mib for lines, mib in long.memory if lines <= stop) for stop in (200, 1000))
-    seconds = long.round_seconds(100, 200), long.round_seconds(900, 1000)
+    seconds = long.round_seconds(100, 200), long.round_seconds(900)
     yield Comparison("A round on digits: rounds 100–200, then 900–1,000", *seconds, "s", early, late)
     if "fashion-mnist" in paths:
         usual, _ = ours(_fashion(paths, length))
