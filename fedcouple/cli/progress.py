@@ -1,6 +1,7 @@
 """Follows run folders as they fill, and prints how a run ended."""
 
 import json
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from fedcouple.runs.folder import Line, RunFolder
 
 # Names come from users and clients, so nothing printed here is markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+if not console.is_terminal:
+    console.width = 250  # a log has room for a whole table
 
 
 class Tail:
@@ -95,12 +98,11 @@ def completed_summary(folder: RunFolder) -> dict:
 def print_outcome(out: Path) -> None:
     """Say what the run found. Raises if it did not complete."""
     folder = RunFolder(out)
-    summary, classes = completed_summary(folder), folder.about.get("classes")
+    summary = completed_summary(folder)
     console.print(f"\nAccuracy after {summary['rounds']} rounds: {summary['accuracy']:.4f}")
     truth = folder.about.get("truth") or {"malicious": []}
     for source, _ in truth["flips"] if truth["malicious"] else ():
-        if (recall := summary["recall"][source]) is not None:
-            console.print(f"Recall of {class_name(source, classes)}, the victim: {recall:.4f}")
+        _print_victim(folder, source, truth["start"])
     if "attack_success" in summary:
         console.print(f"Backdoor success rate: {summary['attack_success']:.4f}")
     print_bans(folder)
@@ -123,6 +125,16 @@ def print_outcome(out: Path) -> None:
 
     if page := closing_report(out):
         console.print(f"Report: {page}")
+
+
+def _print_victim(folder: RunFolder, source: int, start: int) -> None:
+    """Its recall swings with each round's number of attackers, so the last round alone can mislead."""
+    scored = [line for line in folder.rounds() if line["round"] >= start and line["recall"]]
+    if recalls := [line["recall"][source] for line in scored if line["recall"][source] is not None]:
+        console.print(
+            f"Recall of {class_name(source, folder.about.get('classes'))}, the victim: {recalls[-1]:.4f} at "
+            f"the end; under attack, mean {statistics.mean(recalls):.4f} and lowest {min(recalls):.4f}"
+        )
 
 
 def print_bans(folder: RunFolder) -> None:

@@ -38,7 +38,9 @@ def _print_table(table: tables.Table) -> None:
     shown = RichTable(*header, title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
     for row in body:
         shown.add_row(*row)
-    console.print(shown, width=None if console.is_terminal else 250, soft_wrap=False, crop=False)
+    for column in shown.columns:
+        column.overflow = "fold"
+    console.print(shown, soft_wrap=False)
 
 
 def run_and_publish(study: Study, out: Path) -> list[Result]:
