@@ -168,9 +168,13 @@ def pfl(paths: Mapping[str, str], length: int, python: str) -> Iterator[Comparis
             ("a process a core", [*torchrun, f"--master-port={free_port()}"]),
         ):
             log = Path(scratch) / name
-            theirs = _run_command(
-                ["env", "GLOO_SOCKET_IFNAME=lo", python, *launcher, script, data, str(log), "10"], log
-            )
+            try:
+                theirs = _run_command(
+                    ["env", "GLOO_SOCKET_IFNAME=lo", python, *launcher, script, data, str(log), "10"], log
+                )
+            except subprocess.CalledProcessError as error:
+                print(f"pfl failed with {name}: {error}", file=sys.stderr)
+                continue
             seconds = theirs.round_seconds(2), mine.round_seconds()
             note = f"its accuracy after 10 rounds: {_accuracy(log):.3f}"
             yield Comparison(

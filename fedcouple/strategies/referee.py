@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from fedcouple.defence.layout import Arrays, Layout
 from fedcouple.defence.pipeline import Pipeline, RoundResult
-from fedcouple.defence.verdicts import Outcome
+from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.strategies.intake import Intake, Submission, admit
 from fedcouple.strategies.sampling import Sampler, uniform
 
 logger = logging.getLogger("flwr")
+_thread_pools = cache(ThreadpoolController)
 
 
 class Referee:
@@ -62,8 +65,15 @@ class Referee:
                 "Configure the round first: updates are measured from the model that was sent."
             )
         admitted, rejected = admit(submissions, self._seated)
+        # The products here are small, and BLAS threads that spin between them cost more than they save.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return self._judge(number, self._intake, admitted, rejected)
+
+    def _judge(
+        self, number: int, intake: Intake, admitted: list[Submission], rejected: list[Verdict]
+    ) -> tuple[dict[str, np.ndarray] | None, RoundResult, list[tuple[Submission, float]]]:
         base = {name: array.ravel() for name, array in self.model.items()}
-        updates, malformed = self._intake.updates(base, admitted)
+        updates, malformed = intake.updates(base, admitted)
         by_client = {submission.client: submission for submission in admitted}
         claims = [by_client[client].claim for client in updates.clients]
         model, result = self.pipeline.run(
