@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
-from fedcouple.defence.pipeline import Pipeline, RoundResult
+from fedcouple.defence.pipeline import Pipeline
 from fedcouple.defence.privacy import Privacy
 from fedcouple.defence.rules.base import Mean, Rule
 from fedcouple.defence.screening.screen import Screen
@@ -21,7 +21,7 @@ from fedcouple.strategies.exchange import GuardedGrid
 from fedcouple.strategies.intake import Submission, admit, rejection, submission_of
 from fedcouple.strategies.metrics import agreed, round_metrics
 from fedcouple.strategies.recording import Recording
-from fedcouple.strategies.referee import Referee
+from fedcouple.strategies.referee import Referee, Refereed
 from fedcouple.strategies.sampling import Directory, Sampler, uniform
 
 logger = logging.getLogger("flwr")
@@ -54,7 +54,7 @@ class Options(FedAvgOptions, total=False):
     seed: int | None
 
 
-class DefendedStrategy(FedAvg):
+class DefendedStrategy(Refereed, FedAvg):
     """Rejects bad replies, checks for λ-Coupling, and aggregates by a rule: by default plain averaging.
 
     output_layer: the key of the output layer's weight, where the arrays leave that ambiguous; or "none".
@@ -96,21 +96,6 @@ class DefendedStrategy(FedAvg):
         if run_folder is not None:
             self._recording = Recording(run_folder, self.referee, type(self).__name__, class_names)
         self._within_start = False
-
-    @property
-    def last_round(self) -> RoundResult | None:
-        """The last round's verdicts, coupling check and privacy guarantee."""
-        return self.referee.last_round
-
-    @property
-    def verdicts(self) -> list[Verdict]:
-        """The last round's. A client is named by its registered name, or else by its node id."""
-        return self.last_round.verdicts if self.last_round else []
-
-    @property
-    def banned(self) -> dict[str, str]:
-        """The banned clients, each with the reason."""
-        return dict(self.referee.banned)
 
     def lift_ban(self, client: str | int) -> None:
         """Let a client, given by name or node id, take part again with a clean record."""

@@ -19,16 +19,15 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
-from fedcouple.defence.pipeline import Pipeline, RoundResult
+from fedcouple.defence.pipeline import Pipeline
 from fedcouple.defence.rules.base import Mean
 from fedcouple.defence.screening.screen import Screen
-from fedcouple.defence.verdicts import Verdict
 from fedcouple.defence.weights import WeightBound
 from fedcouple.strategies.codec import NUMPY_FORMAT, encode
 from fedcouple.strategies.intake import Submission, admit, printable
 from fedcouple.strategies.metrics import agreed, round_metrics
 from fedcouple.strategies.recording import Recording
-from fedcouple.strategies.referee import Referee
+from fedcouple.strategies.referee import Referee, Refereed
 from fedcouple.strategies.sampling import CONNECT_TIMEOUT, Sampler, uniform
 
 logger = logging.getLogger("flwr")
@@ -36,7 +35,7 @@ logger = logging.getLogger("flwr")
 Metrics = dict[str, Scalar]
 
 
-class CouplingFilter(FedAvg):
+class CouplingFilter(Refereed, FedAvg):
     """Drops poisoned updates and bans the clients that keep sending them. It needs no argument.
 
     It takes the keyword arguments of the legacy FedAvg, and those of `fedcouple.strategies.CouplingFilter`
@@ -66,21 +65,6 @@ class CouplingFilter(FedAvg):
 
     def __repr__(self) -> str:
         return f"CouplingFilter(accept_failures={self.accept_failures})"
-
-    @property
-    def last_round(self) -> RoundResult | None:
-        """The last round's verdicts and coupling check."""
-        return self.referee.last_round
-
-    @property
-    def verdicts(self) -> list[Verdict]:
-        """The last round's. A client is named by its `cid`."""
-        return self.last_round.verdicts if self.last_round else []
-
-    @property
-    def banned(self) -> dict[str, str]:
-        """The banned clients, each with the reason."""
-        return dict(self.referee.banned)
 
     def lift_ban(self, client: str | int) -> None:
         """Let a client take part again with a clean record."""

@@ -118,3 +118,24 @@ class Referee:
         if text not in self._noticed:
             self._noticed.add(text)
             logger.warning(text)
+
+
+class Refereed:
+    """What a strategy shows of its referee, on either of Flower's APIs."""
+
+    referee: Referee
+
+    @property
+    def last_round(self) -> RoundResult | None:
+        """The last round's verdicts, coupling check and privacy guarantee."""
+        return self.referee.last_round
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The last round's. A client is named by its registered name, or else by its node id or `cid`."""
+        return self.last_round.verdicts if self.last_round else []
+
+    @property
+    def banned(self) -> dict[str, str]:
+        """The banned clients, each with the reason."""
+        return dict(self.referee.banned)
