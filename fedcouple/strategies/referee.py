@@ -126,6 +126,11 @@ class Refereed:
         return self.referee.last_round
 
     @property
+    def model(self) -> Arrays:
+        """The global model as it stands, as NumPy arrays by name."""
+        return self.referee.model
+
+    @property
     def verdicts(self) -> list[Verdict]:
         """The last round's. A client is named by its registered name, or else by its node id or `cid`."""
         return self.last_round.verdicts if self.last_round else []
