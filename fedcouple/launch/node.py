@@ -14,8 +14,8 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.launch.address import Address
 from fedcouple.launch.credentials import ClientCredentials
 from fedcouple.launch.health import mark_healthy
+from fedcouple.launch.presence import CURRENT_RUN, Presence
 from fedcouple.launch.processes import Child, Supervisor
-from fedcouple.launch.standing import CURRENT_RUN, Standing
 
 ASK_EVERY_SECONDS = 1.0
 ANSWER_SECONDS = 5.0
@@ -107,10 +107,10 @@ class NodeKeeper:
     def _drop_stale_node(self, status: RunStatus, was_cut_off: bool) -> None:
         if self._node is None:
             return
-        if status.sub_status != Standing.ABSENT:
+        if status.sub_status != Presence.ABSENT:
             self._failed_starts = 0
         # After an outage a SuperNode backs off for up to 20 s, and a new one is quicker.
-        given_up = was_cut_off and status.sub_status == Standing.ABSENT
+        given_up = was_cut_off and status.sub_status == Presence.ABSENT
         if status.details != self._node_id or given_up:
             self._node.stop()
             self._node = None
@@ -123,9 +123,9 @@ class NodeKeeper:
 
     def _ensure_node(self, supervisor: Supervisor, status: RunStatus) -> None:
         if self._node is not None:
-            if status.sub_status != Standing.ABSENT:
+            if status.sub_status != Presence.ABSENT:
                 self._report(f"Connected to {self._server} as {self._credentials.name}")
-        elif status.sub_status == Standing.IDLE:
+        elif status.sub_status == Presence.IDLE:
             self._report(f"Waiting: another process is connected as {self._credentials.name}")
         else:
             command = supernode_command(self._credentials, str(self._server), self._port)

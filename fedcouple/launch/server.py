@@ -14,9 +14,9 @@ from fedcouple.launch.health import mark_healthy
 from fedcouple.launch.processes import TUNED, Child, Supervisor, free_port
 from fedcouple.launch.sizing import sized
 from fedcouple.launch.superlink import APPS
+from fedcouple.server.channel import CHANNEL_VARIABLE, RUN_VARIABLE
 from fedcouple.server.checks import checked_config
 from fedcouple.server.jobs import Job, fresh_folder, prepare
-from fedcouple.server.line import LINE_VARIABLE, RUN_VARIABLE
 
 # Clients run their own ClientApp, whichever one this names.
 COMPONENTS = APPS | {"serverapp": "fedcouple.server.deployed:app"}
@@ -68,10 +68,14 @@ def serve(
 ) -> None:
     """Returns when the job has completed. After a failure, clients go on waiting for it to be resumed."""
     with Supervisor() as supervisor:
-        line_path = supervisor.home / "line"
-        variables = {RUN_VARIABLE: str(job.out), LINE_VARIABLE: str(line_path), "FLWR_LOG_LEVEL": "WARNING"}
+        channel_path = supervisor.home / "channel"
+        variables = {
+            RUN_VARIABLE: str(job.out),
+            CHANNEL_VARIABLE: str(channel_path),
+            "FLWR_LOG_LEVEL": "WARNING",
+        }
         superlink, port = start_superlink(supervisor, credentials, TUNED | variables)
-        with Gateway(listener, credentials, port, line_path, say) as gateway:
+        with Gateway(listener, credentials, port, channel_path, say) as gateway:
             try:
                 run_id = gateway.superlink.start_run({}, components=COMPONENTS)
                 while not gateway.superlink.has_finished(run_id):

@@ -13,9 +13,9 @@ from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.writer import mark
 from fedcouple.scenario.truth import Scenario
 from fedcouple.server.checks import checked_config
+from fedcouple.server.clients import SimulatedClients
 from fedcouple.server.jobs import Job, fresh_folder, prepare
 from fedcouple.server.loop import run_job
-from fedcouple.server.roster import SimulatedRoster
 
 logger = logging.getLogger("flwr")
 app = ServerApp()
@@ -41,7 +41,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def simulate(grid: Grid, job: Job) -> None:
     scenario = Scenario(job.config)
-    run_job(grid, job, SimulatedRoster(grid, scenario), scenario)
+    run_job(grid, job, SimulatedClients(grid, scenario), scenario)
 
 
 def run_jobs(grid: Grid, jobs: list[Job], at_once: int) -> None:

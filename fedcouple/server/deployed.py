@@ -9,9 +9,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedcouple.runs.folder import RunFolder
+from fedcouple.server.channel import CHANNEL_VARIABLE, RUN_VARIABLE, GatewayChannel
 from fedcouple.server.gated_grid import GatedGrid
 from fedcouple.server.jobs import Job
-from fedcouple.server.line import LINE_VARIABLE, RUN_VARIABLE, GatewayLine
 from fedcouple.server.loop import run_job
 from fedcouple.server.quorum import Quorum
 from fedcouple.tasks.loading import load_task
@@ -19,10 +19,10 @@ from fedcouple.tasks.loading import load_task
 app = ServerApp()
 
 
-class DeployedRoster:
-    def __init__(self, line: GatewayLine, job: Job) -> None:
+class DeployedClients:
+    def __init__(self, channel: GatewayChannel, job: Job) -> None:
         resumed = bool(RunFolder(job.out).numbers_of("checkpoints"))
-        self._quorum = Quorum(line, job.config.federation.per_round, resumed)
+        self._quorum = Quorum(channel, job.config.federation.per_round, resumed)
         self._instruction: dict[str, str | int] = {
             "training": job.config.training.model_dump_json(by_alias=True, exclude_none=True),
             "schema": load_task(job.config.data).schema.to_json(),
@@ -39,5 +39,5 @@ class DeployedRoster:
 def main(grid: Grid, context: Context) -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)  # the launcher reads the run folder instead
     job = Job.read(Path(os.environ[RUN_VARIABLE]))
-    line = GatewayLine(Path(os.environ[LINE_VARIABLE]))
-    run_job(GatedGrid(grid, line, job.config.federation.deadline), job, DeployedRoster(line, job))
+    channel = GatewayChannel(Path(os.environ[CHANNEL_VARIABLE]))
+    run_job(GatedGrid(grid, channel, job.config.federation.deadline), job, DeployedClients(channel, job))

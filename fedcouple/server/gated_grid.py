@@ -8,15 +8,15 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedcouple.server.line import GatewayLine, Pushed
+from fedcouple.server.channel import GatewayChannel, Pushed
 
 
 class GatedGrid(Grid):
     """Tells the gateway of each instruction at once, and pulls a reply only when all of it has arrived."""
 
-    def __init__(self, grid: Grid, line: GatewayLine, deadline: float) -> None:
+    def __init__(self, grid: Grid, channel: GatewayChannel, deadline: float) -> None:
         self._grid = grid
-        self._line = line
+        self._channel = channel
         self.deadline = deadline
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
@@ -32,12 +32,12 @@ class GatedGrid(Grid):
                     arrays=len(arrays),
                     array_bytes=sum(len(array.data) for array in arrays),
                 )
-                self._line.send(pushed)
+                self._channel.send(pushed)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        self._line.catch_up()
-        settled = [message_id for message_id in message_ids if message_id not in self._line.unsettled]
+        self._channel.catch_up()
+        settled = [message_id for message_id in message_ids if message_id not in self._channel.unsettled]
         return self._grid.pull_messages(settled) if settled else []
 
     def send_and_receive(
@@ -45,8 +45,10 @@ class GatedGrid(Grid):
     ) -> Iterable[Message]:
         ids = list(self.push_messages(messages))
         start = time.monotonic()
-        while self._line.unsettled.keys() & ids and (timeout is None or time.monotonic() - start < timeout):
-            self._line.catch_up(wait=0.05)
+        while self._channel.unsettled.keys() & ids and (
+            timeout is None or time.monotonic() - start < timeout
+        ):
+            self._channel.catch_up(wait=0.05)
         return self.pull_messages(ids)
 
     @property

@@ -16,21 +16,21 @@ from fedcouple.runs.storage import pack, write_json
 from fedcouple.runs.writer import RunWriter, mark
 from fedcouple.scenario.truth import Scenario
 from fedcouple.server.catalogue import build_strategy
+from fedcouple.server.clients import ClientPool, NamedGrid
 from fedcouple.server.evaluation import Evaluator, initial_model
+from fedcouple.server.ground_truth import GroundTruth
 from fedcouple.server.jobs import Job
-from fedcouple.server.roster import Roster, RosterGrid
-from fedcouple.server.umpire import Umpire
 from fedcouple.strategies.codec import to_record
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.weights import arrays_of, load_arrays
 
 
-def run_job(grid: Grid, job: Job, roster: Roster, scenario: Scenario | None = None) -> None:
+def run_job(grid: Grid, job: Job, pool: ClientPool, scenario: Scenario | None = None) -> None:
     """Without a scenario, sampling and noise come from OS entropy and no ground truth is recorded."""
     folder = RunFolder(job.out)
     with contextlib.closing(RunWriter(folder, job.config.engine.history_megabytes)) as writer:
         try:
-            _Run(RosterGrid(grid, roster), job, writer, scenario).finish()
+            _Run(NamedGrid(grid, pool), job, writer, scenario).finish()
         except Exception as error:
             cause = str(error) if isinstance(error, FedcoupleError) else f"{type(error).__name__}: {error}"
             with contextlib.suppress(FedcoupleError):  # a full disk may be the very cause
@@ -39,12 +39,12 @@ def run_job(grid: Grid, job: Job, roster: Roster, scenario: Scenario | None = No
 
 
 class _Run:
-    def __init__(self, grid: RosterGrid, job: Job, writer: RunWriter, scenario: Scenario | None) -> None:
+    def __init__(self, grid: NamedGrid, job: Job, writer: RunWriter, scenario: Scenario | None) -> None:
         self.grid, self.config, self.writer = grid, job.config, writer
         task = shared_task(self.config.data)
-        self.umpire = Umpire(scenario, task) if scenario else None
-        if self.umpire:
-            writer.folder.describe(truth=self.umpire.truth())
+        self.truth = GroundTruth(scenario, task) if scenario else None
+        if self.truth:
+            writer.folder.describe(truth=self.truth.description())
         self.strategy = build_strategy(
             self.config,
             task,
@@ -55,7 +55,7 @@ class _Run:
         )
         self.strategy.waits_for_nodes = False
         network = initial_model(self.config, task.schema)
-        self.evaluator = Evaluator(network, task, self.umpire.backdoor_target if self.umpire else None)
+        self.evaluator = Evaluator(network, task, self.truth.backdoor_target if self.truth else None)
         self.done, self.pardoned = 0, list[str]()
         if checkpoint := writer.folder.checkpoint():
             load_arrays(network, checkpoint.model)
@@ -91,7 +91,7 @@ class _Run:
 
     def _train(self, number: int) -> tuple[RoundResult, Line]:
         strategy, federation = self.strategy, self.config.federation
-        absent = self.umpire.absent(number) if self.umpire else ()
+        absent = self.truth.absent(number) if self.truth else ()
         self.grid.left_out = {*federation.exclude, *absent, *strategy.banned}
         instructions = strategy.configure_train(number, to_record(self.model), ConfigRecord(), self.grid)
         replies = self.grid.send_and_receive(instructions, timeout=federation.deadline)
@@ -103,8 +103,8 @@ class _Run:
         line = line_of(result) | {"server_seconds": round(elapsed, 5)}
         if result.notices:
             line["notices"] = list(result.notices)
-        if self.umpire:
-            self.umpire.label(line)
+        if self.truth:
+            self.truth.label(line)
             # Simulated clients are our own code: if all of them fail, so would the rest of the run.
             if result.verdicts and all(reply.has_error() for reply in replies):
                 reason = replies[0].error.reason if replies else "no reply before federation.deadline"

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection
 
-from fedcouple.server.line import GatewayLine, Notice
+from fedcouple.server.channel import GatewayChannel, Notice
 
 STRAGGLER_SECONDS = 20.0
 NAMES_SHOWN = 8
@@ -16,8 +16,8 @@ class Quorum:
     Clients come back one at a time after a restart or an outage, so the first are not given the rounds alone.
     """
 
-    def __init__(self, line: GatewayLine, per_round: int, resumed: bool) -> None:
-        self._line = line
+    def __init__(self, channel: GatewayChannel, per_round: int, resumed: bool) -> None:
+        self._channel = channel
         self._per_round = per_round
         self._is_new_run = not resumed
         self._gathering = True
@@ -26,12 +26,12 @@ class Quorum:
         """The clients that can take an instruction, by name, with their node ids."""
         shown, enough_since, wait = None, math.inf, 0.0
         while True:
-            self._line.catch_up(wait)
+            self._channel.catch_up(wait)
             wait = 0.2
-            if (attendance := self._line.attendance) is None:
+            if (attendance := self._channel.attendance) is None:
                 continue
             expected = [name for name in attendance.enrolled if name not in left_out]
-            busy = set(self._line.unsettled.values())
+            busy = set(self._channel.unsettled.values())
             ready = {
                 name: node
                 for name, node in attendance.present.items()
@@ -49,7 +49,7 @@ class Quorum:
             if shown != (
                 notice := _waiting_notice(len(ready), full, [n for n in expected if n not in ready])
             ):
-                self._line.send(Notice(text=notice))
+                self._channel.send(Notice(text=notice))
                 shown = notice
 
 

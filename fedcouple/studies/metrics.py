@@ -14,7 +14,7 @@ from fedcouple.defence.weights import WeightBound
 from fedcouple.runs.folder import Line, RunFolder
 from fedcouple.runs.lines import detection
 from fedcouple.scenario.truth import FLIP, Scenario
-from fedcouple.server.umpire import Umpire
+from fedcouple.server.ground_truth import GroundTruth
 from fedcouple.studies.window import Window
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.partitions import partition
@@ -29,15 +29,15 @@ def reference_for(config: Config) -> Config:
 def undefended_poison(config: Config) -> float:
     """The weight that plain averaging would give poisoned updates. It follows from the seats and sizes."""
     task, scenario, bound = shared_task(config.data), Scenario(config), WeightBound()
-    umpire, rows = (
-        Umpire(scenario, task),
+    truth, rows = (
+        GroundTruth(scenario, task),
         partition(task, config.data, config.federation.clients, config.seed),
     )
     present, total = sorted(scenario.indices.keys() - config.federation.exclude), 0.0
     for number in range(1, config.federation.rounds + 1):
         seated = sorted(scenario.sample(number, present, config.federation.per_round))
         weights = shares(bound.bound(seated, [len(rows[scenario.indices[client]]) for client in seated]))
-        total += float(weights @ [umpire.poisoned(client, number) for client in seated])
+        total += float(weights @ [truth.poisoned(client, number) for client in seated])
     return total
 
 

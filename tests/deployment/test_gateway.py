@@ -31,8 +31,8 @@ from fedcouple.launch.gateway.service import Gateway
 from fedcouple.launch.node import NodeKeeper, fleet_client
 from fedcouple.launch.processes import Supervisor, free_port
 from fedcouple.launch.server import start_superlink
+from fedcouple.server.channel import GatewayChannel
 from fedcouple.server.gated_grid import GatedGrid
-from fedcouple.server.line import GatewayLine
 from tests.deployment.harness import wait_until
 
 pytestmark = pytest.mark.flower
@@ -54,12 +54,12 @@ class Server:
         self.notices = []
         supervisor = stack.enter_context(Supervisor())
         _, port = start_superlink(supervisor, self.credentials, {}, "--isolation", "process")
-        line_path = supervisor.home / "line"
-        gateway = Gateway(self.address.listen(), self.credentials, port, line_path, self.notices.append)
+        channel_path = supervisor.home / "channel"
+        gateway = Gateway(self.address.listen(), self.credentials, port, channel_path, self.notices.append)
         stack.enter_context(gateway)
         gateway.superlink.start_run({})
-        self.line = GatewayLine(line_path)
-        self.grid = GatedGrid(self._become_server_app(stack, port), self.line, deadline=60)
+        self.channel = GatewayChannel(channel_path)
+        self.grid = GatedGrid(self._become_server_app(stack, port), self.channel, deadline=60)
 
     def _become_server_app(self, stack, port):
         target = (f"127.0.0.1:{port}", False, self.credentials.authority.read_bytes())
@@ -85,8 +85,8 @@ class Server:
         return self._runtime.PullObject(wanted).object_found
 
     def attendance(self):
-        self.line.catch_up()
-        return self.line.attendance
+        self.channel.catch_up()
+        return self.channel.attendance
 
     def enrol(self):
         credentials = ClientCredentials(self.credentials.enrol(self.folder))
@@ -97,7 +97,7 @@ class Server:
         """The instruction as the node receives it, from a poll that was waiting for it."""
         with ThreadPoolExecutor(1) as thread:
             poll = thread.submit(node.poll)
-            wait_until(lambda: node.standing() == "idle")
+            wait_until(lambda: node.presence() == "idle")
             self.grid.deadline = deadline
             self.grid.push_messages([Message(model(0), node.id, "train", group_id="nonce")])
             return poll.result()
@@ -114,7 +114,7 @@ class ScriptedNode:
         self.id = self.fleet.ActivateNode(fleet_pb2.ActivateNodeRequest()).node_id
         self.node = Node(node_id=self.id)
 
-    def standing(self):
+    def presence(self):
         return self.fleet.GetRun(run_pb2.GetRunRequest()).run.status.sub_status
 
     def poll(self):
@@ -264,5 +264,5 @@ def test_a_wrong_clock_is_named(server, monkeypatch):
     late = datetime.now(UTC) - timedelta(hours=1)
     monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: late)
     with pytest.raises(httpx.HTTPStatusError) as refusal:
-        node.standing()
+        node.presence()
     assert "s behind the server's" in refusal.value.response.text

@@ -21,7 +21,7 @@ from fedcouple.launch.gateway.members import SILENCE_SECONDS, Member
 from fedcouple.launch.gateway.signatures import MAX_AGE, Signature
 from fedcouple.launch.gateway.uploads import TOO_LARGE, ReplyRefusedError, Upload
 from fedcouple.launch.gateway.upstream import FLEET_PREFIX
-from fedcouple.launch.standing import CURRENT_RUN, Standing
+from fedcouple.launch.presence import CURRENT_RUN, Presence
 
 HOLD_SECONDS = 20.0  # a SuperNode gives up on a request after 30
 MAX_OPEN_REQUESTS = 8  # for each key; an honest client has at most 4
@@ -59,10 +59,10 @@ async def _get_run(call: Call) -> Answer:
         return await member.upstream.call("get-run", call.message)
     if call.hub.run_ended:
         member.knows_run_ended = True
-    standing = Standing.IDLE if member.open_polls else Standing.BUSY if member.present else Standing.ABSENT
+    presence = Presence.IDLE if member.open_polls else Presence.BUSY if member.present else Presence.ABSENT
     status = run_pb2.RunStatus(
         status=Status.FINISHED if member.knows_run_ended else Status.RUNNING,
-        sub_status=standing,
+        sub_status=presence,
         details=str(member.upstream.node.node_id),
     )
     return run_pb2.GetRunResponse(run=run_pb2.Run(status=status))

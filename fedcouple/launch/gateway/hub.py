@@ -1,4 +1,4 @@
-"""The enrolled clients as a whole, and the gateway's end of the line to the ServerApp."""
+"""The enrolled clients as a whole, and the gateway's end of the channel to the ServerApp."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from fedcouple.launch.credentials import ServerCredentials
 from fedcouple.launch.gateway.members import Member
 from fedcouple.launch.gateway.signatures import Signature
 from fedcouple.launch.gateway.upstream import Upstream
-from fedcouple.server import line
+from fedcouple.server import channel
 
 
 class Hub:
@@ -85,32 +85,32 @@ class Hub:
         # Python 3.11 prints a traceback for a stream handler that ends by cancellation.
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.CancelledError):
             async for text in reader:
-                match event := line.decode(text):
-                    case line.Pushed():
+                match event := channel.decode(text):
+                    case channel.Pushed():
                         await self._assign(event)
-                    case line.Notice():
+                    case channel.Notice():
                         self.say(event.text)
 
-    async def _assign(self, pushed: line.Pushed) -> None:
+    async def _assign(self, pushed: channel.Pushed) -> None:
         for member in self._members.values():
             if member.upstream.node.node_id == pushed.node_id:
                 await member.assign(pushed)
                 return
 
-    def _send(self, event: line.Event) -> None:
+    def _send(self, event: channel.Event) -> None:
         if self._server_app and not self._server_app.is_closing():
-            self._server_app.write(line.encode(event))
+            self._server_app.write(channel.encode(event))
 
     def _send_attendance(self) -> None:
         present = {m.name: m.upstream.node.node_id for m in self._members.values() if m.present}
-        self._send(line.Attendance(enrolled=list(self._names.values()), present=present))
+        self._send(channel.Attendance(enrolled=list(self._names.values()), present=present))
 
     def presence_changed(self, notice: str) -> None:
         self.say(notice)
         self._send_attendance()
 
     def settled(self, instruction_id: str) -> None:
-        self._send(line.Settled(instruction_id=instruction_id))
+        self._send(channel.Settled(instruction_id=instruction_id))
 
     def say(self, notice: str) -> None:
         if not self.run_ended:

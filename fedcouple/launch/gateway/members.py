@@ -14,7 +14,7 @@ from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from fedcouple.launch.gateway.signatures import Signature
 from fedcouple.launch.gateway.uploads import ReplyRefusedError, Upload, reply_quota
 from fedcouple.launch.gateway.upstream import Upstream
-from fedcouple.server.line import Pushed
+from fedcouple.server.channel import Pushed
 
 SILENCE_SECONDS = 30.0  # a SuperNode's heartbeats are at most 22.5 s apart
 

@@ -24,20 +24,20 @@ FAREWELL_SECONDS = 10.0
 
 
 class Gateway:
-    """Serves `listener` until its block ends. The ServerApp connects to the Unix socket `line_path`."""
+    """Serves `listener` until its block ends. The ServerApp connects to the Unix socket `channel_path`."""
 
     def __init__(
         self,
         listener: socket.socket,
         credentials: ServerCredentials,
         superlink_port: int,
-        line_path: Path,
+        channel_path: Path,
         say: Callable[[str], None],
     ) -> None:
         self._listener = listener
         # Accepted sockets inherit this. Without it, each small answer waits for a delayed acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._line = socket.create_server(str(line_path), family=socket.AF_UNIX)
+        self._channel = socket.create_server(str(channel_path), family=socket.AF_UNIX)
         self.superlink = SuperLink(superlink_port, credentials.authority)
         self._http = upstream.connect(superlink_port, credentials.authority)
         self._hub = Hub(credentials, self._http, self._register, say)
@@ -69,12 +69,12 @@ class Gateway:
 
     async def _serve(self) -> None:
         await self._hub.reload_keys()
-        line = await asyncio.start_unix_server(self._hub.serve_server_app, sock=self._line)
+        channel = await asyncio.start_unix_server(self._hub.serve_server_app, sock=self._channel)
         async with self._http, asyncio.TaskGroup() as tasks:
             housekeeping = tasks.create_task(self._keep_house())
             await self._server.serve([self._listener])
             housekeeping.cancel()
-        line.close()
+        channel.close()
 
     def __enter__(self) -> Self:
         self._thread = ThreadPoolExecutor(1, "gateway")

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 # In the ServerApp's environment: the path of the socket, and the run folder.
-LINE_VARIABLE = "FEDCOUPLE_GATEWAY_LINE"
+CHANNEL_VARIABLE = "FEDCOUPLE_GATEWAY_CHANNEL"
 RUN_VARIABLE = "FEDCOUPLE_RUN"
 
 
@@ -48,7 +48,7 @@ def encode(event: Event) -> bytes:
     return event.model_dump_json().encode() + b"\n"
 
 
-class GatewayLine:
+class GatewayChannel:
     """The ServerApp's end."""
 
     def __init__(self, path: Path) -> None:

@@ -14,7 +14,7 @@ from fedcouple.strategies.exchange import GuardedGrid
 FIRST_ID = 2  # Flower keeps 0 and 1 for itself
 
 
-class Roster(Protocol):
+class ClientPool(Protocol):
     def online(self, left_out: Collection[str]) -> dict[str, int]:
         """The clients that can be sampled now, with their nodes. It must not wait for those left out."""
 
@@ -22,7 +22,7 @@ class Roster(Protocol):
         """What a client's ConfigRecord holds beside the round's number."""
 
 
-class SimulatedRoster:
+class SimulatedClients:
     """Deals the clients over the simulation's nodes. With fewer nodes than clients, some share one."""
 
     def __init__(self, grid: Grid, scenario: Scenario) -> None:
@@ -42,19 +42,19 @@ class SimulatedRoster:
         return {"settings": self._settings, "client": self._scenario.indices[client]}
 
 
-class RosterGrid(GuardedGrid):
+class NamedGrid(GuardedGrid):
     """A grid with one lasting node id for each client's name."""
 
-    def __init__(self, grid: Grid, roster: Roster) -> None:
+    def __init__(self, grid: Grid, pool: ClientPool) -> None:
         super().__init__(grid)
         self.left_out: Collection[str] = ()
-        self._roster = roster
+        self._pool = pool
         self._ids: dict[str, int] = {}
         self._clients: dict[int, tuple[str, int]] = {}  # with the node that each was last seen on
 
     def get_node_ids(self) -> list[int]:
         ids = []
-        for client, node in self._roster.online(self.left_out).items():
+        for client, node in self._pool.online(self.left_out).items():
             id_ = self._ids.setdefault(client, FIRST_ID + len(self._ids))
             self._clients[id_] = client, node
             if client not in self.left_out:
@@ -67,6 +67,6 @@ class RosterGrid(GuardedGrid):
     def address(self, instruction: Message) -> tuple[int, RecordDict]:
         client, node = self._clients[instruction.metadata.dst_node_id]
         config = ConfigRecord(
-            {**instruction.content.config_records["config"], **self._roster.instruction(client)}
+            {**instruction.content.config_records["config"], **self._pool.instruction(client)}
         )
         return node, RecordDict({**instruction.content, "config": config})

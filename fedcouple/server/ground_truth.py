@@ -10,7 +10,7 @@ from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Task
 
 
-class Umpire:
+class GroundTruth:
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, config = scenario, scenario.config
         self._attack = attack = config.attack
@@ -24,7 +24,7 @@ class Umpire:
             rows = partition(task, config.data, config.federation.clients, config.seed)
             self._armed = np.array([is_source[own].any() for own in rows])
 
-    def truth(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         flips = zip(self._sources, self._targets, strict=True) if self._attack.name == FLIP else ()
         return {
             "malicious": self._scenario.malicious_names(),
