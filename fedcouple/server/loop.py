@@ -98,7 +98,7 @@ class _Run:
         started = time.perf_counter()
         strategy.aggregate_train(number, replies)
         elapsed = time.perf_counter() - started
-        result, self.model = strategy.last_round, strategy.referee.model
+        result, self.model = strategy.last_round, strategy.model
         assert result is not None
         line = line_of(result) | {"server_seconds": round(elapsed, 5)}
         if result.notices:
