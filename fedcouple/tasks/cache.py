@@ -14,7 +14,7 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.locations import CACHE_VARIABLE, cache_folder
 from fedcouple.tasks.task import Examples, Schema, Task
 
-FORMAT = 3  # raise it when the same files would decode differently
+FORMAT = 4  # raise it when the same files would decode differently
 _ABSENT_OR_DAMAGED = (OSError, ValueError, EOFError)
 
 

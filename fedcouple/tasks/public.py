@@ -1,14 +1,13 @@
 """The public data sets: Fashion-MNIST, CIFAR-10, LFW and scikit-learn's digits."""
 
 import dataclasses
-import gzip
-import pickle
-import zlib
+import shutil
+import socket
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -54,6 +53,7 @@ _ORIGINALS = {
     "fashion-mnist": (("", "raw", "FashionMNIST/raw"), FASHION_FILES),
     "cifar10": (("", "cifar-10-batches-py"), CIFAR_FILES),
 }
+DOWNLOAD_TIMEOUT = 60.0  # seconds of silence from a host
 LFW_MIN_IMAGES = 20
 LFW_SIZE = (250, 250)
 LFW_FACE = (78, 70, 172, 195)  # left, top, right, bottom: scikit-learn's crop
@@ -98,6 +98,9 @@ def _located(name: str, path: Path) -> Source:
 
 def _downloaded(name: str) -> Path:
     folder = private_folder("downloads") / name
+    # Neither library takes a timeout; both use urllib, which follows this one.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
     try:
         SETS[name].download(folder)
     except Exception as error:  # each library has its own errors for a failed download
@@ -105,6 +108,8 @@ def _downloaded(name: str) -> Path:
             f"cannot download {name} ({' '.join(str(error).split())}). "
             f"Set data.path to a folder with {SETS[name].layout}"
         ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
     return folder
 
 
@@ -167,13 +172,16 @@ def _paired(inputs: np.ndarray, labels: np.ndarray, schema: Schema, file: Path) 
 
 
 def _read_idx(file: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """An IDX file of bytes: four bytes of magic number, four for each dimension, then the values."""
+    from torchvision.datasets import mnist, utils
+
     try:
-        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-        dimensions = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        values = np.frombuffer(content, np.uint8, offset=4 + dimensions.nbytes)
-        return values.reshape(int(dimensions[0]), *shape)
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+        with tempfile.TemporaryDirectory() as scratch:
+            if file.suffix == ".gz":
+                utils.extract_archive(file, scratch)
+            unpacked = Path(scratch, file.stem) if file.suffix == ".gz" else file
+            values = (mnist.read_image_file if shape else mnist.read_label_file)(str(unpacked))
+        return values.numpy().reshape(len(values), *shape)
+    except Exception as error:  # torchvision checks a file with assertions, or by failing to shape it
         raise FedcoupleError(f"{file} is not a Fashion-MNIST file, or is cut short: {error}") from error
 
 
@@ -188,46 +196,34 @@ def _locate_fashion(path: Path) -> Source | None:
     return _class_folders(path, FASHION, partial(Task, FASHION))
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """CIFAR-10 is published as pickles. This builds their arrays and refuses every other object."""
+def _read_cifar(folder: Path, train: bool) -> Examples:
+    """The batches are pickles, which can run code. torchvision opens them only if their checksums match."""
+    from torchvision import datasets
 
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")
-        if (module, name) not in {
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-            ("numpy._core.multiarray", "_reconstruct"),
-            ("numpy._core.numeric", "_frombuffer"),
-            ("_codecs", "encode"),
-        }:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(module, name)
+    class Batches(datasets.CIFAR10):
+        base_folder = ""
 
+        def _load_meta(self) -> None:
+            """The classes' names are known, so the folder need not hold them."""
 
-def _read_batch(file: Path) -> Examples:
     try:
-        with file.open("rb") as stream:
-            batch = _ArrayUnpickler(stream, encoding="latin1").load()
-        batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
-        inputs, labels = (
-            np.asarray(batch["data"], np.uint8).reshape(-1, *CIFAR.shape),
-            np.array(batch["labels"]),
-        )
-    except Exception as error:  # a damaged pickle can raise anything
-        raise FedcoupleError(f"{file} is not a CIFAR-10 batch, or is cut short: {error}") from error
-    return _paired(inputs, labels, CIFAR, file)
+        batches = Batches(folder, train)
+    except RuntimeError as error:
+        raise FedcoupleError(
+            f"{folder}: the batches are cut short, or are not CIFAR-10's published files. "
+            "Unpack them again, or save other images as an .npz file"
+        ) from error
+    return Examples(batches.data.transpose(0, 3, 1, 2), np.array(batches.targets, np.int64))
 
 
 def _locate_cifar(path: Path) -> Source | None:
     files = _originals("cifar10", path)
     finish = partial(_normalised, CIFAR)
-
-    def decode() -> Task:
-        *batches, test = map(_read_batch, files)
-        inputs, labels = zip(*((batch.inputs, batch.labels) for batch in batches), strict=True)
-        return finish(Examples(np.concatenate(inputs), np.concatenate(labels)), test)
-
-    return Source(files, decode) if files else _class_folders(path, CIFAR, finish)
+    if files:
+        return Source(
+            files, lambda: finish(*(_read_cifar(files[0].parent, train) for train in (True, False)))
+        )
+    return _class_folders(path, CIFAR, finish)
 
 
 def _lfw_face(image: Image.Image) -> Image.Image:
@@ -250,6 +246,9 @@ def _locate_lfw(path: Path) -> Source | None:
 def _download_fashion(folder: Path) -> None:
     from torchvision import datasets
 
+    # torchvision checks the archives, but would trust a file that was unpacked in part.
+    for name in FASHION_FILES:
+        (folder / "FashionMNIST" / "raw" / name).unlink(missing_ok=True)
     datasets.FashionMNIST(folder, download=True)
 
 
@@ -262,6 +261,10 @@ def _download_cifar(folder: Path) -> None:
 def _download_lfw(folder: Path) -> None:
     from sklearn import datasets
 
+    # scikit-learn trusts any unpacked folder, but deletes the archive only once all of it is unpacked.
+    home = folder / "lfw_home"
+    if (home / "lfw.tgz").exists() and (home / "lfw").exists():
+        shutil.rmtree(home / "lfw")
     # Only the unpacked pictures are used, so the array that this returns is kept small.
     datasets.fetch_lfw_people(
         data_home=folder, funneled=False, min_faces_per_person=LFW_MIN_IMAGES, resize=0.1, n_retries=1

@@ -1,8 +1,10 @@
 import gzip
+import hashlib
 import os
 import pickle
+import shutil
+import socket
 import struct
-from pathlib import Path
 from unittest.mock import create_autospec
 
 import numpy as np
@@ -12,11 +14,17 @@ import torchvision
 from PIL import Image
 
 from fedcouple.errors import FedcoupleError
+from fedcouple.tasks import public
 from fedcouple.tasks.loading import load_site, load_task
 from fedcouple.tasks.task import Schema
 
-BATCHES = torchvision.datasets.CIFAR10.train_list + torchvision.datasets.CIFAR10.test_list
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 3072), np.uint8)
+BATCHES = {
+    name: pickle.dumps({"data": NOISE[2 * number : 2 * number + 2], "labels": [number, 9]})
+    for number, (name, _) in enumerate(
+        torchvision.datasets.CIFAR10.train_list + torchvision.datasets.CIFAR10.test_list
+    )
+}
 
 
 def write_fashion(folder, zipped=True):
@@ -33,11 +41,21 @@ def write_fashion(folder, zipped=True):
     return folder
 
 
+def md5(content):
+    return hashlib.md5(content).hexdigest()
+
+
+@pytest.fixture(autouse=True)
+def small_batches_count_as_published(monkeypatch):
+    checksums = [[name, md5(content)] for name, content in BATCHES.items()]
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "train_list", checksums[:5])
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "test_list", checksums[5:])
+
+
 def write_cifar(folder):
     folder.mkdir(parents=True)
-    for number, (name, _) in enumerate(BATCHES):
-        batch = {"data": NOISE[2 * number : 2 * number + 2], "labels": [number, 9]}
-        (folder / name).write_bytes(pickle.dumps(batch, protocol=2))
+    for name, content in BATCHES.items():
+        (folder / name).write_bytes(content)
     return folder
 
 
@@ -93,7 +111,7 @@ def test_a_cifar_batch_cannot_run_code(tmp_path, data):
 
     folder = write_cifar(tmp_path / "batches")
     (folder / "test_batch").write_bytes(pickle.dumps(Trap()))
-    with pytest.raises(FedcoupleError, match="test_batch is not a CIFAR-10 batch"):
+    with pytest.raises(FedcoupleError, match="not CIFAR-10's published files"):
         load_task(data(folder, name="cifar10"))
     assert not (tmp_path / "sprung").exists()
 
@@ -137,7 +155,12 @@ def test_a_site_with_the_original_files_follows_the_schema(tmp_path, data):
 
 DOWNLOADS = {
     "fashion-mnist": (torchvision.datasets, "FashionMNIST", write_fashion, "FashionMNIST/raw"),
-    "cifar10": (torchvision.datasets, "CIFAR10", write_cifar, torchvision.datasets.CIFAR10.base_folder),
+    "cifar10": (
+        torchvision.datasets.CIFAR10,
+        "download",
+        write_cifar,
+        torchvision.datasets.CIFAR10.base_folder,
+    ),
     "lfw": (sklearn.datasets, "fetch_lfw_people", write_lfw, "lfw_home/lfw"),
 }
 
@@ -150,11 +173,12 @@ def mock_download(monkeypatch, name, effect):
 
 
 @pytest.mark.parametrize("name", DOWNLOADS)
-def test_a_download_happens_once_and_equals_a_local_copy(tmp_path, monkeypatch, data, rows, name):
+def test_a_download_happens_once_and_equals_a_local_copy(tmp_path, cache, monkeypatch, data, rows, name):
     _, _, write, subfolder = DOWNLOADS[name]
     download = mock_download(
-        monkeypatch, name, lambda root=None, data_home=None, **_: write(Path(root or data_home) / subfolder)
+        monkeypatch, name, lambda *_, **__: write(cache / "downloads" / name / subfolder)
     )
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "_load_meta", lambda _: None)
     load_task(data(name=name))
     fetched, local = load_task(data(name=name)), load_task(data(write(tmp_path / "local"), name=name))
     assert download.call_count == 1
@@ -171,6 +195,38 @@ def test_data_that_cannot_be_had_names_the_setting(tmp_path, monkeypatch, data, 
     assert download.call_count == 0
     with pytest.raises(FedcoupleError, match=r"no route.*Set data\.path"):
         load_task(data(name=name))
+
+
+def test_an_interrupted_lfw_unpack_is_done_again(cache, data):
+    home = cache / "downloads" / "lfw" / "lfw_home"
+    write_lfw(home / "lfw")
+    shutil.move(shutil.make_archive(home / "whole", "gztar", home, "lfw"), home / "lfw.tgz")
+    shutil.rmtree(home / "lfw" / "Bo_Li")
+    for name in ("pairs.txt", "pairsDevTrain.txt", "pairsDevTest.txt"):  # so that nothing is fetched
+        (home / name).touch()
+    assert load_task(data(name="lfw")).schema.classes == ("Al Ray", "Bo Li")
+
+
+def test_an_interrupted_fashion_unpack_is_done_again(cache, data, monkeypatch):
+    folder = write_fashion(cache / "downloads" / "fashion-mnist" / "FashionMNIST" / "raw")
+    archives = [(file.name, md5(file.read_bytes())) for file in folder.iterdir()]
+    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "resources", archives)
+    monkeypatch.setattr(torchvision.datasets.FashionMNIST, "mirrors", [f"{folder.as_uri()}/"])
+    for name in public.FASHION_FILES:
+        (folder / name).write_bytes(b"\0\0")
+    assert load_task(data(name="fashion-mnist")).train.labels.tolist() == [9, 0, 3]
+
+
+def test_a_download_from_a_silent_host_ends(data, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(public, "DOWNLOAD_TIMEOUT", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(
+            torchvision.datasets.CIFAR10, "url", f"http://127.0.0.1:{silent.getsockname()[1]}"
+        )
+        with pytest.raises(FedcoupleError, match=r"cannot download cifar10 .*timed out"):
+            load_task(data(name="cifar10"))
+    assert socket.getdefaulttimeout() is None
 
 
 @pytest.mark.parametrize(
