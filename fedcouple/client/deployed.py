@@ -1,6 +1,5 @@
 """A deployed client. The server says how to train; data, model and attack are the site's own settings."""
 
-import secrets
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -50,12 +49,10 @@ def site_app(
         say(f"Malicious: {config.attack.name} from round {config.attack.start}")
 
     @lru_cache(maxsize=1)
-    def client_for(schema: Schema, adds_noise: bool) -> LocalClient:
+    def client_for(schema: Schema) -> LocalClient:
         for reference in (*config.attack.source, *config.attack.target) if malicious else ():
             schema.class_index(reference)  # fail now, not in the round that the attack starts
-        # Noise from a seed that the server can guess would hide nothing.
-        settings = config.model_copy(update={"seed": secrets.randbits(63)}) if adds_noise else config
-        return LocalClient(settings, schema, load(schema), index, malicious)
+        return LocalClient(config, schema, load(schema), index, malicious, deployed=True)
 
     app = ClientApp()
 
@@ -63,8 +60,7 @@ def site_app(
     def train(message: Message, context: Context) -> Message:
         instruction = message.content.config_records["config"]
         training = Training.model_validate_json(str(instruction["training"]))
-        adds_noise = bool(training.gradient_noise or training.update_noise)
-        client = client_for(Schema.from_json(str(instruction["schema"])), adds_noise)
+        client = client_for(Schema.from_json(str(instruction["schema"])))
         reply = client.reply(message, training)
         say(f"Round {instruction['server-round']!s}: trained on {len(client.examples):,} examples")
         return reply

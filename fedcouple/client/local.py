@@ -28,8 +28,16 @@ def _workbench(settings: str, schema: Schema) -> nn.Module:
 
 class LocalClient:
     def __init__(
-        self, config: Config, schema: Schema, examples: Examples, index: int, malicious: bool
+        self,
+        config: Config,
+        schema: Schema,
+        examples: Examples,
+        index: int,
+        malicious: bool,
+        *,
+        deployed: bool = False,
     ) -> None:
+        self.deployed = deployed
         self.config, self.schema, self.examples, self.index = config, schema, examples, index
         self.attack = build_attack(config, schema) if malicious else None
         what_models_depend_on = config.model_dump_json(by_alias=True, include={"data", "model", "engine"})
@@ -46,8 +54,12 @@ class LocalClient:
             if settings.freeze_output and (head := find_head(Layout(arrays))):
                 frozen = [name for name in (head.weight, head.bias) if name]
         load_arrays(self.model, arrays)
-        features, rng = self.schema.features(examples.inputs), stream(seed, "train", number, self.index)
-        loss = train(self.model, features, examples.labels, training, number, rng, frozen)
+        # Noise that the server could guess, or get twice by repeating a round, would hide nothing.
+        secret = self.deployed and (training.gradient_noise or training.update_noise)
+        rng = stream(None if secret else seed, "train", number, self.index)
+        loss = train(
+            self.model, self.schema.features(examples.inputs), examples.labels, training, number, rng, frozen
+        )
         trained = arrays_of(self.model)
         if attack:
             update = {name: trained[name] - arrays[name] for name, _ in self.model.named_parameters()}

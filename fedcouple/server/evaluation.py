@@ -54,7 +54,8 @@ class Evaluator:
     def evaluate(self, arrays: Arrays) -> tuple[dict[str, Any], list[list[int]]]:
         """The scores, and the confusion matrix's cells above 0 as (label, prediction, count)."""
         load_arrays(self._model, arrays)
-        model, test = for_evaluation(self._model), self._task.test
+        test = self._task.test
+        model = for_evaluation(self._model, self._features(test.inputs[:2]))
         labels, predictions = np.asarray(test.labels), self._predict(model, test.inputs)
         classes = len(self._task.schema.classes)
         scores = scores_of(labels, predictions, classes)
@@ -64,10 +65,15 @@ class Evaluator:
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)
         return scores, np.stack([cells // classes, cells % classes, counts], axis=1).tolist()
 
+    def _features(self, inputs: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(self._task.schema.features(inputs)).to(self._device)
+
     def _predict(self, model: nn.Module, inputs: np.ndarray) -> np.ndarray:
         @torch.inference_mode()
         def predict(start: int) -> np.ndarray:
-            features = self._task.schema.features(inputs[start : start + self._batch])
-            return model(torch.from_numpy(features).to(self._device)).argmax(dim=1).cpu().numpy()
+            batch = inputs[start : start + self._batch]
+            # One example goes twice: a model that calls `squeeze()` or uses batch statistics needs two.
+            logits = model(self._features(batch if len(batch) > 1 else batch[[0, 0]]))
+            return logits[: len(batch)].argmax(dim=1).cpu().numpy()
 
         return np.concatenate(list(_workers.map(predict, range(0, len(inputs), self._batch))))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedcouple.config import Training
+from fedcouple.tasks.weights import widened
 
 
 def learning_rate(training: Training, number: int) -> float:
@@ -31,9 +32,11 @@ def train(
     if not parameters:
         return 0.0
     device = parameters[0].device
-    velocities = [torch.zeros_like(parameter) for parameter in parameters]
-    # BatchNorm on vectors cannot train on a batch of one.
-    smallest_batch = 2 if any(isinstance(module, nn.BatchNorm1d) for module in model.modules()) else 1
+    # bfloat16 would round most steps away, so they are added up in float32.
+    weights = [widened(parameter.detach()) for parameter in parameters]
+    narrow = [(p, weight) for p, weight in zip(parameters, weights, strict=True) if p.dtype != weight.dtype]
+    velocities = [torch.zeros_like(weight) for weight in weights]
+    noise = rng.spawn(1)[0]
     rate, losses = learning_rate(training, number), []
     model.train()
     for _ in range(training.epochs):
@@ -42,25 +45,45 @@ def train(
             torch.from_numpy(a[order]).to(device).split(training.batch_size) for a in (features, labels)
         )
         for inputs, targets in zip(*batches, strict=True):
-            if len(targets) < smallest_batch:
+            leftover = len(targets) == 1 < training.batch_size
+            logits = _forward_leftover(model, inputs) if leftover else model(inputs)
+            if logits is None:
                 continue
-            loss = cross_entropy(model(inputs), targets)
+            loss = cross_entropy(widened(logits), targets)
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
             losses.append(loss.detach())
             if training.gradient_clip:
                 excess = nn.utils.get_total_norm(gradients) / training.gradient_clip
                 gradients = torch._foreach_div(gradients, excess.clamp(min=1))
             # torch.optim.SGD's step. The class costs a second to import and a tenth of a small step.
-            with torch.no_grad():
-                torch._foreach_mul_(velocities, training.momentum)
-                torch._foreach_add_(velocities, gradients)
-                _add_noise(velocities, training.gradient_noise)
-                torch._foreach_add_(parameters, velocities, alpha=-rate)
-    with torch.no_grad():
-        _add_noise(parameters, training.update_noise)
+            torch._foreach_mul_(velocities, training.momentum)
+            torch._foreach_add_(velocities, gradients)
+            _add_noise(velocities, training.gradient_noise, noise)
+            torch._foreach_add_(weights, velocities, alpha=-rate)
+            _copy_back(narrow)
+    _add_noise(weights, training.update_noise, noise)
+    _copy_back(narrow)
     return float(torch.stack(losses).mean()) if losses else 0.0
 
 
-def _add_noise(tensors: Collection[torch.Tensor], deviation: float) -> None:
+def _forward_leftover(model: nn.Module, example: torch.Tensor) -> torch.Tensor | None:
+    """The logits of an epoch's odd last example, or None if the model needs more than one."""
+    if any(isinstance(module, nn.BatchNorm1d) for module in model.modules()):
+        return None
+    try:
+        logits = model(example)
+    except (ValueError, IndexError):  # BatchNorm on images that have shrunk to one pixel, or `squeeze()`
+        return None
+    return logits if logits.ndim == 2 else None
+
+
+def _copy_back(pairs: Collection[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for parameter, weight in pairs:
+        parameter.detach().copy_(weight)
+
+
+def _add_noise(tensors: Collection[torch.Tensor], deviation: float, rng: np.random.Generator) -> None:
+    """Drawn by NumPy: torch's generator keeps 32 bits of its seed, few enough to try them all."""
     for tensor in tensors if deviation else ():
-        tensor.add_(torch.randn(tensor.shape, device=tensor.device), alpha=deviation)
+        noise = torch.from_numpy(rng.standard_normal(tuple(tensor.shape), np.float32))
+        tensor.add_(noise.to(tensor.device), alpha=deviation)

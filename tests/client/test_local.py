@@ -38,7 +38,10 @@ def test_tuned_training_equals_plain_sgd():
     for name, values in arrays_of(plain).items():
         np.testing.assert_allclose(arrays_of(fast)[name], values, atol=1e-5)
     inputs = torch.tensor(features)
-    torch.testing.assert_close(for_evaluation(fast)(inputs), plain.eval()(inputs), atol=1e-4, rtol=1e-4)
+    folded = for_evaluation(fast, inputs[:2])
+    assert [type(layer).__name__ for layer in folded[1:4]] == ["Identity", "MaxPool2d", "ReLU"]
+    assert fast[4].weight.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(folded(inputs), plain.eval()(inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_views_its_activations_still_runs():
@@ -110,3 +113,21 @@ def test_a_clipped_gradient_keeps_its_direction_and_a_small_one_is_left_alone(up
     clipped = update_under(*one_step, "training.gradient-clip=0.05")
     assert clipped == pytest.approx(plain / np.linalg.norm(plain) * 0.1 * 0.05, abs=1e-7)
     assert (update_under(*one_step, "training.gradient-clip=1000") == plain).all()
+
+
+def test_noise_does_not_come_from_torchs_generator(update_under, monkeypatch):
+    def noise(seed):
+        return update_under(f"seed={seed}", "training.update-noise=9", "training.gradient-noise=9")
+
+    seed_torch = torch.manual_seed
+    monkeypatch.setattr(torch, "manual_seed", lambda _: seed_torch(0))
+    assert (noise(1) == noise(1)).all()
+    assert abs(np.corrcoef(noise(1), noise(1 + 2**32))[0, 1]) < 0.05
+
+
+def test_a_deployed_client_never_sends_the_same_noise_twice():
+    config, task = digits("training.update-noise=9")
+    base = arrays_of(build_model(config, task.schema))
+    client = LocalClient(config, task.schema, task.train.take(np.arange(10)), 0, False, deployed=True)
+    first, again = (client.train(base, 1, config.training)[0]["0.weight"] for _ in range(2))
+    assert (first - again).std() == pytest.approx(9 * 2**0.5, rel=0.1)

@@ -58,6 +58,8 @@ def test_an_own_model_comes_back_initialised_and_untrained(tmp_path):
         ("nn.Linear(4, 3)", r"fails on a float32 batch of shape \(2, 5\)"),
         ("nn.Linear(5, 1)", r"\(2, 3\) for two examples, not \(2, 1\)"),
         ("nn.LSTM(5, 3)", "not tuple"),
+        ("nn.Linear(5, 3).requires_grad_(False)", "no parameter to train"),
+        ("nn.Sequential(nn.Linear(5, 3), nn.Sigmoid(), nn.ReLU(inplace=True))", "cannot train.*inplace"),
     ],
 )
 def test_a_wrong_own_model(tmp_path, expression, message):
