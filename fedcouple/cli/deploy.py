@@ -55,7 +55,7 @@ def server(
     resume: Resume = False,
 ) -> None:
     """Run the server of a deployment."""
-    from fedcouple.cli.progress import Follower, console, print_outcome
+    from fedcouple.cli.progress import Follower, console, print_outcome, print_start
     from fedcouple.launch.address import Address
     from fedcouple.launch.credentials import ServerCredentials
     from fedcouple.launch.server import prepare_job, serve
@@ -65,6 +65,7 @@ def server(
         job = prepare_job(source, overrides or [], credentials, out, resume)
         config, enrolled = job.config, len(credentials.enrolled())
         console.print(f"{config.strategy.name} on {config.data.name}: {enrolled} enrolled, in {job.out}")
+        print_start(job)
         console.print(f"Listening on {address}")
         with Follower([job.out], config.federation.rounds) as follower:
             serve(job, credentials, listener, console.print, follower.update)

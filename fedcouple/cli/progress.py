@@ -4,8 +4,9 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +14,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedcouple.defence.verdicts import Outcome, class_name
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import Line, RunFolder
+from fedcouple.runs.gaps import Cause, Gap, rounds_without_line
+from fedcouple.server.jobs import Job
+from fedcouple.server.ledger import final_guarantee
+
+WEAK_EPSILON = 10.0
 
 # Names come from users and clients, so nothing printed here is markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -88,6 +94,32 @@ class Follower:
             console.print(f"  {notice}")
 
 
+def _guarantee_text(privacy: dict[str, Any]) -> str:
+    epsilon = privacy["epsilon"]
+    if epsilon is None:
+        return f"no guarantee, because {privacy['void_because']}."
+    text = f"ε = {epsilon:.4g} at δ = {privacy['delta']:g} ({privacy['adjacency']})."
+    if privacy["nominal"]:
+        text += " It is nominal: the noise comes from the seed, so whoever knows that can subtract it."
+    if epsilon > WEAK_EPSILON:
+        text += f" An ε above {WEAK_EPSILON:g} guarantees next to nothing; raise strategy.noise-multiplier."
+    return text
+
+
+def print_start(job: Job) -> None:
+    """Say where the job begins, and what privacy it will have spent at its end."""
+    if job.done:
+        console.print(f"Going on from round {job.done}.")
+    if job.superseded:
+        console.print(
+            f"Later rounds were not recorded whole, and are done again. Their files: {job.superseded}"
+        )
+    if guarantee := final_guarantee(job.config, RunFolder(job.out), job.done):
+        console.print(
+            f"Privacy by round {job.config.federation.rounds}: {_guarantee_text(asdict(guarantee))}"
+        )
+
+
 def completed_summary(folder: RunFolder) -> dict:
     summary = folder.summary()
     if summary["status"] != "completed":
@@ -113,13 +145,9 @@ def print_outcome(out: Path) -> None:
             "clients.".format(**scored)
         )
     if privacy := summary.get("privacy"):
-        if privacy["epsilon"] is None:
-            console.print(f"No privacy guarantee: {privacy['void_because']}.")
-        else:
-            nominal = ", nominal because the noise was seeded" * privacy["nominal"]
-            console.print(
-                f"ε = {privacy['epsilon']:.4g} at δ = {privacy['delta']:g} ({privacy['adjacency']}){nominal}"
-            )
+        console.print(f"Privacy: {_guarantee_text(privacy)}")
+    if missing := rounds_without_line(folder):
+        console.print(str(Gap(Cause.NO_LINE, missing)))
     console.print(f"Run folder: {out}")
     from fedcouple.report.page import closing_report  # loads Matplotlib
 

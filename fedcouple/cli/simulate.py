@@ -22,7 +22,7 @@ def simulate(
     ] = None,
 ) -> None:
     """Run a federation on Flower's Ray simulation engine."""
-    from fedcouple.cli.progress import Follower, console, print_outcome
+    from fedcouple.cli.progress import Follower, console, print_outcome, print_start
     from fedcouple.errors import FedcoupleError
     from fedcouple.launch import simulation
     from fedcouple.runs.folder import RunFolder
@@ -31,11 +31,12 @@ def simulate(
 
     if resume and out is None:
         raise FedcoupleError("--resume needs --out: the folder of the run to continue.")
-    config = checked_config(source, overrides or [])
+    config = checked_config(source, overrides or [], resumed=out if resume else None)
     job = prepare(config, out or fresh_folder(Path("runs"), config), resume, origin, origin_round)
     federation = config.federation
     console.print(f"{config.strategy.name} on {config.data.name}: {federation.clients} clients, in {job.out}")
-    inherited = RunFolder(job.out).about.get("origin", {}).get("round", 0)
+    print_start(job)
+    inherited = RunFolder(job.out).inherited_rounds
     with Follower([job.out], federation.rounds - inherited) as follower:
         simulation.simulate([job], follower.update)
     print_outcome(job.out)

@@ -73,14 +73,26 @@ class NoisedUpdates:
 
 
 class Privacy:
-    """Client-level differential privacy: clip each update to S, then add N(0, σ²S²)."""
+    """Client-level differential privacy: clip each update to S, then add N(0, σ²S²).
+
+    Parameters
+    ----------
+    noise_multiplier : float
+        σ. With the number of rounds it alone sets ε.
+    clipping_norm : float
+        S. It has no default, because the right value is near the norm of your clients' updates.
+    noise_on : "update" or "aggregate"
+        Whether each update gets its own noise, or their sum gets it once.
+    delta : float
+        The δ at which ε is reported.
+    """
 
     @checked
     def __init__(
         self,
         *,
-        noise_multiplier: NonNegative = 0.5,
-        clipping_norm: Positive = 0.1,
+        noise_multiplier: NonNegative,
+        clipping_norm: Positive,
         noise_on: NoiseOn = "update",
         delta: Fraction = 1e-5,
     ) -> None:
@@ -108,11 +120,11 @@ class Privacy:
     def void(self, reason: str) -> None:
         self._void_because = self._void_because or reason
 
-    def charge(self, *, seeded: bool) -> None:
-        """Count one round against every client. Sampling earns no discount: attackers can steer it."""
+    def charge(self, *, seeded: bool, rounds: int = 1) -> None:
+        """Count rounds against every client. Sampling earns no discount: attackers can steer it."""
         self._nominal |= seeded
         if self.noise_multiplier:
-            self._spent += (2 / self.noise_multiplier) ** 2  # two clipped updates differ by up to 2S
+            self._spent += rounds * (2 / self.noise_multiplier) ** 2  # two clipped updates differ by up to 2S
 
     def guarantee(self) -> Guarantee:
         from dp_accounting import get_epsilon_gaussian  # slow to import

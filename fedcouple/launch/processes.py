@@ -3,29 +3,19 @@
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from fedcouple.errors import FedcoupleError
-from fedcouple.launch import tether
+from fedcouple.launch.home import make_home
+from fedcouple.launch.offline import OFFLINE
 from fedcouple.locations import CACHE_VARIABLE, cache_folder
-
-# Flower and Ray contact the outside unless all of these are set. Flower reads them on import.
-OFFLINE = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
 
 # One thread a process: workers already fill the cores, and sums then come out the same everywhere.
 # The allocator keeps freed memory, or every batch would fault its activations in afresh.
@@ -55,6 +45,7 @@ def offline_environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "FLWR_HOME": str(home / "flwr"),
         "RAY_TMPDIR": str(home),
+        "TMPDIR": str(home),  # so that what a killed process leaves goes with the folder
         "PYTHONUSERBASE": str(sysconfig.get_config_var("userbase")),
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
         "no_proxy": "*",
@@ -65,13 +56,16 @@ def offline_environment(home: Path) -> dict[str, str]:
 class Child:
     """A process, with its log and everything that it starts."""
 
-    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(
+        self, name: str, command: Sequence[str], environment: Mapping[str, str], home: Path, lock: int
+    ) -> None:
         self.name = name
-        self.log = log
-        with log.open("ab") as output:
+        self.log = home / f"{name}.log"
+        with self.log.open("ab") as output:
             self._tether = subprocess.Popen(
-                [sys.executable, "-P", tether.__file__, *command],
+                [sys.executable, "-P", "-m", "fedcouple.launch.tether", str(home), str(lock), *command],
                 env=environment,
+                pass_fds=[lock],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -106,27 +100,17 @@ class Supervisor:
     """Owns a private home folder and the processes that run in it, until its block ends."""
 
     def __enter__(self) -> Self:
-        # A short name, because Ray's socket paths below it are limited to 107 bytes.
-        self.home = Path(tempfile.mkdtemp(prefix="fc"))
+        self.home, self._lock = make_home()
         self._children: list[Child] = []
         return self
 
     def start(self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Child:
         environment = offline_environment(self.home) | dict(variables or {})
-        self._children.append(Child(name, command, environment, self.home / f"{name}.log"))
+        self._children.append(Child(name, command, environment, self.home, self._lock))
         return self._children[-1]
 
     def __exit__(self, *_: object) -> None:
         for child in reversed(self._children):
             child.stop()
         shutil.rmtree(self.home, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def termination_as_interrupt() -> Iterator[None]:
-    """Let SIGTERM unwind the stack as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+        os.close(self._lock)

@@ -14,6 +14,7 @@ from fedcouple.launch.health import mark_healthy
 from fedcouple.launch.processes import TUNED, Child, Supervisor, free_port
 from fedcouple.launch.sizing import sized
 from fedcouple.launch.superlink import APPS
+from fedcouple.runs.writer import recording_failure
 from fedcouple.server.channel import CHANNEL_VARIABLE, RUN_VARIABLE
 from fedcouple.server.checks import checked_config
 from fedcouple.server.jobs import Job, fresh_folder, prepare
@@ -33,7 +34,9 @@ def prepare_job(
         if out is None:
             raise FedcoupleError("--resume needs --out: the folder of the run to continue.")
         clients = Job.read(out).config.federation.clients  # some may have been enrolled or revoked since
-    config = checked_config(source, sized(source, overrides, clients), simulated=False)
+    config = checked_config(
+        source, sized(source, overrides, clients), simulated=False, resumed=out if resume else None
+    )
     known = credentials.enrolled() | credentials.revoked()
     if problems := [
         f"federation.{key}: no client is called {name!r}"
@@ -42,7 +45,7 @@ def prepare_job(
         if name not in known
     ]:
         raise SettingsError(problems)
-    return prepare(config, out or fresh_folder(Path("runs"), config), resume)
+    return prepare(config, out or fresh_folder(Path("runs"), config), resume, simulated=False)
 
 
 def start_superlink(
@@ -67,7 +70,7 @@ def serve(
     on_progress: Callable[[], None],
 ) -> None:
     """Returns when the job has completed. After a failure, clients go on waiting for it to be resumed."""
-    with Supervisor() as supervisor:
+    with recording_failure(job.out), Supervisor() as supervisor:
         channel_path = supervisor.home / "channel"
         variables = {
             RUN_VARIABLE: str(job.out),

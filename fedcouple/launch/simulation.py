@@ -12,6 +12,7 @@ from fedcouple.config import Config, Engine
 from fedcouple.launch.processes import TUNED, Supervisor, free_port
 from fedcouple.launch.superlink import SuperLink
 from fedcouple.runs.folder import RunFolder
+from fedcouple.runs.writer import recording_failure
 from fedcouple.server.jobs import Job
 
 # Flower scans every node's queue ten times a second, so sweeps and larger federations share nodes.
@@ -63,7 +64,7 @@ def simulate(jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # other machines must be able to reach this one
     folders = [RunFolder(job.out) for job in jobs]
 
-    with Supervisor() as supervisor:
+    with recording_failure(*(job.out for job in jobs)), Supervisor() as supervisor:
         port = free_port()
         command = [
             "flower-superlink",

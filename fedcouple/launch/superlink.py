@@ -1,13 +1,14 @@
 """Submits this package's apps to a SuperLink on this machine, and follows the run."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import tomli_w
 from flwr.cli.build import build_fab_from_files
 from flwr.common.serde import user_config_to_proto
-from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest
+from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StreamLogsRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.federation_config_pb2 import SimulationConfig
 from flwr.supercore.control import ControlHttpClient
@@ -17,6 +18,9 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.launch.address import bypass_proxy
 
 APPS = {"serverapp": "fedcouple.server.app:app", "clientapp": "fedcouple.client.app:app"}
+UNEXPLAINED = "An error was encountered"  # all that a run's status says when Ray fails
+# The first exception that Flower's engine logs, with its message. Those after it only pass it on.
+ROOT_CAUSE = re.compile(r"An exception occurr?ed.*?Traceback [^\n]*\n(?: [^\n]*\n)+(.+?)\n\n", re.DOTALL)
 
 
 def _bundle(components: Mapping[str, str], run_config: Mapping[str, str]) -> Fab:
@@ -58,5 +62,11 @@ class SuperLink:
         """Whether the run has completed. Raises if it failed."""
         status = self.control.ListRuns(ListRunsRequest(run_id=run_id)).run_dict[run_id].status
         if status.status == "finished" and status.sub_status != "completed":
-            raise FedcoupleError(f"Flower's run {status.sub_status}: {status.details}")
+            cause = self._logged_cause(run_id) if UNEXPLAINED in status.details else status.details
+            raise FedcoupleError(f"Flower's run {status.sub_status}: {cause}")
         return bool(status.status == "finished")
+
+    def _logged_cause(self, run_id: int) -> str:
+        log = "".join(part.log_output for part in self.control.StreamLogs(StreamLogsRequest(run_id=run_id)))
+        found = ROOT_CAUSE.search(log)
+        return f"the Ray engine stopped with {found[1][:1500]}" if found else f"its log ends:\n{log[-1500:]}"

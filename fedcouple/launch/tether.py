@@ -2,15 +2,20 @@
 
 The parent holds the other end of the pipe, so this works even when the parent is killed outright.
 Process groups would not do: Flower and Ray both detach their children.
+The last tether to end removes the home folder, if the parent is no longer there to do it.
 """
 
 import contextlib
 import ctypes
+import os
 import select
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
+
+from fedcouple.launch.home import remove_if_unused
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 2.0
@@ -37,4 +42,9 @@ def run(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(run(sys.argv[1:]))
+    home, lock, *command = sys.argv[1:]
+    try:
+        sys.exit(run(command))
+    finally:
+        os.close(int(lock))
+        remove_if_unused(Path(home))

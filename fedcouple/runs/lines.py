@@ -1,5 +1,6 @@
 """A round as a line of rounds.jsonl, and a run's lines as its summary."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -31,6 +32,10 @@ def line_of(result: RoundResult) -> Line:
         "updates": [update_entry(verdict) for verdict in result.verdicts],
     }
     return line | ({"privacy": asdict(result.privacy)} if result.privacy else {})
+
+
+def encoded(lines: Iterable[Line]) -> bytes:
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
 
 
 def detection(lines: Iterable[Line], banned: Sequence[str], malicious: Sequence[str]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from fedcouple.errors import FedcoupleError
 
 _ARRAY = "$array"
 _TREE = "$tree"
+_CHECKSUM = "crc32"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -26,18 +29,39 @@ def write_atomically(path: Path, content: bytes) -> None:
     except OSError as error:
         if partial.exists():
             partial.unlink()
-        raise FedcoupleError(f"Cannot write {path}: {error.strerror}. Earlier rounds are intact.") from error
+        raise FedcoupleError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def share(source: Path, target: Path) -> None:
+    """Give a file a second name. That is safe because files here are replaced, never changed."""
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        write_atomically(target, source.read_bytes())
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_atomically(path, (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode())
+    text = json.dumps(value, indent=indent, ensure_ascii=False, default=str)
+    write_atomically(path, (text + "\n").encode())
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise FedcoupleError(f"Cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise FedcoupleError(f"Cannot read {path}: it does not hold a JSON object.")
+    return value
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    """safetensors checks a file's length but not its content, and zeroed blocks read as valid numbers."""
+    total = 0
+    for key in sorted(arrays):
+        total = zlib.crc32(arrays[key].data, total)
+    return str(total)
 
 
 def pack(tree: Any) -> bytes:
@@ -51,17 +75,20 @@ def pack(tree: Any) -> bytes:
         return {_ARRAY: key}
 
     # Stored as a tensor, since safetensors limits the size of its header.
-    skeleton = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
-    return save({**arrays, _TREE: skeleton})
+    arrays[_TREE] = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
+    return save(arrays, {_CHECKSUM: _checksum(arrays)})
 
 
 def unpack(path: Path) -> Any:
+    def put_back(node: dict[str, Any]) -> Any:
+        return arrays[node[_ARRAY]] if node.keys() == {_ARRAY} else node
+
     try:
         with safe_open(path, framework="numpy") as file:
-
-            def put_back(node: dict[str, Any]) -> Any:
-                return file.get_tensor(node[_ARRAY]) if node.keys() == {_ARRAY} else node
-
-            return json.loads(file.get_tensor(_TREE).tobytes(), object_hook=put_back)
-    except (OSError, SafetensorError) as error:
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            expected = (file.metadata() or {}).get(_CHECKSUM)  # version 0.2 wrote none
+        if expected not in (None, _checksum(arrays)):
+            raise ValueError("its content does not match its checksum")
+        return json.loads(arrays[_TREE].tobytes(), object_hook=put_back)
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise FedcoupleError(f"Cannot read {path}: {error}") from error

@@ -1,9 +1,10 @@
 """Appends rounds to a run folder so that a kill at any moment loses at most the round in flight."""
 
-import json
+import contextlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from safetensors.numpy import save
 from fedcouple.defence.evidence import Evidence
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import FORMAT, Line, RunFolder
-from fedcouple.runs.lines import detection
-from fedcouple.runs.storage import pack, write_atomically, write_json
+from fedcouple.runs.lines import detection, encoded
+from fedcouple.runs.storage import pack, share, write_atomically, write_json
 
 HISTORY_MEGABYTES = 256.0
 MAX_CHECKPOINTS = 256
+EVIDENCE_MEGABYTES = 4096.0  # about a million updates with 10 classes
 
 
-def claim(folder: RunFolder) -> FileLock:
-    """The right to write to a run, until the lock is released or the process ends."""
+@contextlib.contextmanager
+def claim(folder: RunFolder) -> Iterator[None]:
+    """The right to write to a run, until the block or the process ends."""
     lock = FileLock(folder.path / ".lock", mode=0o600, thread_local=False)
     try:
         lock.acquire(timeout=5)  # a killed command's processes take a moment to go
@@ -30,53 +33,86 @@ def claim(folder: RunFolder) -> FileLock:
         raise FedcoupleError(f"Another process is still writing to {folder.path}.") from None
     except OSError as error:
         raise FedcoupleError(f"Cannot write to {folder.path}: {error.strerror}.") from error
-    return lock
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def mark(folder: RunFolder, status: str, **details: Any) -> None:
     write_json(folder.path / "summary.json", {"format": FORMAT, "status": status, **details})
 
 
-def _encoded(lines: Iterable[Line]) -> bytes:
-    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
-
-
-def _share(source: Path, target: Path) -> None:
-    """These files never change, so two runs can have the same one."""
-    target.unlink(missing_ok=True)
+@contextlib.contextmanager
+def recording_failure(*outs: Path) -> Iterator[None]:
+    """Mark these runs failed if the block raises, but not one that has ended or is another command's."""
     try:
-        target.hardlink_to(source)
-    except OSError:
-        write_atomically(target, source.read_bytes())
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, FedcoupleError) else f"{type(error).__name__}: {error}"
+        for out in outs:
+            with contextlib.suppress(FedcoupleError), claim(folder := RunFolder(out)):  # the disk may be full
+                if folder.summary()["status"] == "running":
+                    mark(folder, "failed", error=cause)
+        raise
+
+
+class _EvidenceLimit:
+    """Keeps the earliest rounds in one half of the room, and the latest in the rest.
+
+    The audit learns what is normal from the first, and the last show what is going on now.
+    """
+
+    def __init__(self, folder: RunFolder, room: float) -> None:
+        self._folder, self._room, self._used = folder, room, 0
+        self._latest: deque[tuple[int, int]] = deque()  # rounds with their sizes
+        for number in folder.numbers_of("evidence"):
+            self._count(number)
+
+    def _count(self, number: int) -> None:
+        size = self._folder.file_of("evidence", number).stat().st_size
+        self._used += size
+        if self._used > self._room / 2 or self._latest:
+            self._latest.append((number, size))
+
+    def add(self, number: int) -> None:
+        self._count(number)
+        while self._used > self._room and len(self._latest) > 1:
+            oldest, size = self._latest.popleft()
+            ends = [*self._folder.about.get("evidence_deleted", ()), oldest]
+            self._folder.describe(evidence_deleted=[min(ends), max(ends)])
+            self._folder.file_of("evidence", oldest).unlink(missing_ok=True)
+            self._used -= size
 
 
 class RunWriter:
+    """Writes to a new run folder, or to one that `rewind` has made ready.
+
+    `history_megabytes` is the room for checkpoints. Evidence gets as much, or EVIDENCE_MEGABYTES if more.
+    """
+
     def __init__(self, folder: RunFolder, history_megabytes: float = HISTORY_MEGABYTES) -> None:
         self.folder = folder
-        self._lock = claim(folder)
         self._history_bytes = history_megabytes * 2**20
-        if (origin := folder.about.get("origin")) and not folder.numbers_of("checkpoints"):
-            self._inherit(RunFolder(origin["path"]), origin["round"])
+        with contextlib.ExitStack() as held:
+            held.enter_context(claim(folder))
+            if (origin := folder.about.get("origin")) and not folder.numbers_of("checkpoints"):
+                self._inherit(RunFolder(origin["path"]), origin["round"])
+            self._evidence_limit = _EvidenceLimit(folder, max(EVIDENCE_MEGABYTES, history_megabytes) * 2**20)
+            self._lock = held.pop_all()
         self._kept = folder.numbers_of("checkpoints")
-        self._discard_after(max(self._kept, default=0))
-        mark(folder, "running")
         self._last_line_at = time.monotonic()
 
     def _inherit(self, origin: RunFolder, number: int) -> None:
+        origin.checkpoint(number)  # raises if it is damaged or gone
         lines = [line for line in origin.rounds() if line["round"] <= number]
-        write_atomically(self.folder.path / "inherited.jsonl", _encoded(lines))
+        write_atomically(self.folder.path / "inherited.jsonl", encoded(lines))
         for earlier in origin.numbers_of("evidence"):
             if earlier <= number:
-                _share(origin.file_of("evidence", earlier), self.folder.file_of("evidence", earlier))
-        _share(origin.file_of("checkpoints", number), self.folder.file_of("checkpoints", number))
-
-    def _discard_after(self, number: int) -> None:
-        """A round counts once its checkpoint stands."""
-        lines = [line for line in self.folder.own_rounds() if line["round"] <= number]
-        write_atomically(self.folder.path / "rounds.jsonl", _encoded(lines))
-        for later in self.folder.numbers_of("evidence"):
-            if later > number:
-                self.folder.file_of("evidence", later).unlink()
+                share(origin.file_of("evidence", earlier), self.folder.file_of("evidence", earlier))
+        if (deleted := origin.about.get("evidence_deleted")) and deleted[0] <= number:
+            self.folder.describe(evidence_deleted=[deleted[0], min(deleted[1], number)])
+        share(origin.file_of("checkpoints", number), self.folder.file_of("checkpoints", number))
 
     def append(self, line: Line, evidence: Evidence | None, checkpoint: bytes) -> None:
         """Record a round. `checkpoint` is a packed Checkpoint."""
@@ -87,16 +123,16 @@ class RunWriter:
         path = self.folder.path / "rounds.jsonl"
         try:
             with path.open("ab") as file:
-                file.write(_encoded([line]))
+                file.write(encoded([line]))
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise FedcoupleError(
-                f"Cannot write {path}: {error.strerror}. Earlier rounds are intact."
-            ) from error
+            raise FedcoupleError(f"Cannot write {path}: {error.strerror}.") from error
         write_atomically(self.folder.file_of("checkpoints", number), checkpoint)
         self._kept.append(number)
         self._thin(room=min(MAX_CHECKPOINTS, max(1, int(self._history_bytes // len(checkpoint)))))
+        if evidence:
+            self._evidence_limit.add(number)
 
     def _thin(self, room: int) -> None:
         """Give up the checkpoint whose loss leaves the smallest gap for its age."""
@@ -105,7 +141,7 @@ class RunWriter:
             earlier = [0, *kept]
             costs = [(kept[i + 1] - earlier[i]) / (kept[-1] - kept[i]) ** 0.5 for i in range(len(kept) - 1)]
             at = costs.index(min(costs))
-            self.folder.file_of("checkpoints", kept.pop(at)).unlink()
+            self.folder.file_of("checkpoints", kept.pop(at)).unlink(missing_ok=True)
 
     def complete(self, model: Mapping[str, np.ndarray], banned: Iterable[str]) -> None:
         arrays = {name: np.asarray(array, order="C") for name, array in model.items()}
@@ -119,4 +155,4 @@ class RunWriter:
         mark(self.folder, "completed", **summary)
 
     def close(self) -> None:
-        self._lock.release()
+        self._lock.close()

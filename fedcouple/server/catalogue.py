@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 from pydantic import ValidationError
 
 from fedcouple import plugins
-from fedcouple.config import Config
+from fedcouple.config import Config, Strategy
 from fedcouple.defence.privacy import Privacy
 from fedcouple.defence.rules.base import Mean, Rule
 from fedcouple.defence.rules.bulyan import BulyanRule
@@ -41,7 +41,18 @@ RULES: dict[str, Callable[..., Rule]] = {
     "lfighter": LFighterRule,
 }
 _PRIVACY_OPTIONS = ("noise_multiplier", "clipping_norm", "noise_on", "delta")
+_REQUIRED_FOR_PRIVACY = {
+    "noise_multiplier": "σ, the noise's deviation as a multiple of clipping-norm; more gives a lower ε",
+    "clipping_norm": "S, the largest norm of an update; choose one near that of your clients' updates",
+}
 Stage = TypeVar("Stage")
+
+
+def is_private(strategy: Strategy) -> bool:
+    """Whether the settings ask for clipping and noise."""
+    rule = strategy.options.get("aggregator") if strategy.name == FILTER else strategy.name
+    has_options = any(key in strategy.options for key in _PRIVACY_OPTIONS)
+    return not plugins.is_import_path(strategy.name) and (rule == PRIVATE or has_options)
 
 
 def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]) -> DefendedStrategy:
@@ -78,7 +89,14 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
         )
         raise SettingsError([*problems, f"strategy.{key}: {rule_name!r} is not one of {', '.join(known)}"])
     noise = take(*_PRIVACY_OPTIONS)
-    privacy = build(Privacy, noise) if noise or rule_name == PRIVATE else None
+    privacy = None
+    if is_private(config.strategy):
+        missing = {key: meaning for key, meaning in _REQUIRED_FOR_PRIVACY.items() if key not in noise}
+        problems.extend(
+            f"strategy.{key.replace('_', '-')}: differential privacy needs it. It is {meaning}"
+            for key, meaning in missing.items()
+        )
+        privacy = build(Privacy, dict.fromkeys(missing, 1.0) | noise)  # so that the rest is checked too
     if isinstance(given.get("source"), int | str):
         given["source"] = build(task.schema.class_index, {"ref": given["source"]}) if task else None
     if rule_name == TRUSTING:

@@ -1,21 +1,49 @@
 """Holds settings against each other and against the data, before anything starts."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from fedcouple import plugins
 from fedcouple.config import Config
 from fedcouple.errors import FedcoupleError, SettingsError
+from fedcouple.runs.folder import RunFolder
 from fedcouple.scenario.truth import ATTACKS, FLIP, Scenario
-from fedcouple.server.catalogue import build_strategy
-from fedcouple.settings import Flat, parse_overrides, read_source, validate
+from fedcouple.server.catalogue import build_strategy, is_private
+from fedcouple.settings import Flat, flatten, parse_overrides, read_source, validate
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Schema
 
+# Up to version 0.2 these had defaults, which a run's config.toml did not show.
+_UNRECORDED = {"strategy.noise-multiplier": 0.5, "strategy.clipping-norm": 0.1}
 
-def checked_config(source: str, overrides: Sequence[str] = (), *, simulated: bool = True) -> Config:
+
+def checked_config(
+    source: str, overrides: Sequence[str] = (), *, simulated: bool = True, resumed: Path | None = None
+) -> Config:
+    """`resumed` is the folder of the run that these settings are to continue."""
     changes, malformed = parse_overrides(overrides)
-    return checked(read_source(source) | changes, malformed, simulated=simulated)
+    flat, file = read_source(source) | changes, Path(source)
+    run = resumed or (
+        file.parent if file.name == "config.toml" and file.with_name("run.json").exists() else None
+    )
+    if run and is_private(validate(flat)[0].strategy):
+        flat = _unrecorded(flatten(RunFolder(run).settings())) | flat
+    return checked(flat, malformed, simulated=simulated)
+
+
+def _unrecorded(recorded: Flat) -> Flat:
+    private = is_private(validate(recorded)[0].strategy)
+    return {key: value for key, value in _UNRECORDED.items() if private and key not in recorded}
+
+
+def recorded_config(folder: RunFolder) -> Config:
+    """The settings of a run, with the defaults of any that have been added since."""
+    recorded = flatten(folder.settings())
+    config, bad = validate(recorded | _unrecorded(recorded))
+    if bad:
+        raise SettingsError(f"in {folder.path}, {problem}" for problem in bad.values())
+    return config
 
 
 def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool = True) -> Config:

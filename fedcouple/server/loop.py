@@ -13,13 +13,14 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import Checkpoint, Line, RunFolder
 from fedcouple.runs.lines import line_of
 from fedcouple.runs.storage import pack, write_json
-from fedcouple.runs.writer import RunWriter, mark
+from fedcouple.runs.writer import RunWriter, recording_failure
 from fedcouple.scenario.truth import Scenario
 from fedcouple.server.catalogue import build_strategy
 from fedcouple.server.clients import ClientPool, NamedGrid
 from fedcouple.server.evaluation import Evaluator, initial_model
 from fedcouple.server.ground_truth import GroundTruth
 from fedcouple.server.jobs import Job
+from fedcouple.server.ledger import restore_charges, save_charges
 from fedcouple.strategies.codec import to_record
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.weights import arrays_of, load_arrays
@@ -27,15 +28,9 @@ from fedcouple.tasks.weights import arrays_of, load_arrays
 
 def run_job(grid: Grid, job: Job, pool: ClientPool, scenario: Scenario | None = None) -> None:
     """Without a scenario, sampling and noise come from OS entropy and no ground truth is recorded."""
-    folder = RunFolder(job.out)
-    with contextlib.closing(RunWriter(folder, job.config.engine.history_megabytes)) as writer:
-        try:
-            _Run(NamedGrid(grid, pool), job, writer, scenario).finish()
-        except Exception as error:
-            cause = str(error) if isinstance(error, FedcoupleError) else f"{type(error).__name__}: {error}"
-            with contextlib.suppress(FedcoupleError):  # a full disk may be the very cause
-                mark(folder, "failed", error=cause)
-            raise
+    folder, history = RunFolder(job.out), job.config.engine.history_megabytes
+    with recording_failure(job.out), contextlib.closing(RunWriter(folder, history)) as writer:
+        _Run(NamedGrid(grid, pool), job, writer, scenario).finish()
 
 
 class _Run:
@@ -60,6 +55,9 @@ class _Run:
         if checkpoint := writer.folder.checkpoint():
             load_arrays(network, checkpoint.model)
             self._continue_from(checkpoint)
+        self.charged = None if scenario else self.strategy.pipeline.privacy  # noise that cannot be redrawn
+        if self.charged:
+            restore_charges(writer.folder, self.charged)
         self.model: Arrays = arrays_of(network)
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
@@ -98,6 +96,8 @@ class _Run:
         started = time.perf_counter()
         strategy.aggregate_train(number, replies)
         elapsed = time.perf_counter() - started
+        if self.charged:
+            save_charges(self.writer.folder, self.charged)
         result, self.model = strategy.last_round, strategy.model
         assert result is not None
         line = line_of(result) | {"server_seconds": round(elapsed, 5)}

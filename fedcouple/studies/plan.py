@@ -6,35 +6,27 @@ The store holds a run folder for each stretch of a branch, named by the round th
 
 import hashlib
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
-from fedcouple import __version__, plugins
+from fedcouple import plugins
 from fedcouple.config import Attack, Config, Strategy
 from fedcouple.runs.folder import RunFolder
-from fedcouple.server.jobs import Job, create, reopen
+from fedcouple.server.jobs import Job, create, fingerprint, reopen
+from fedcouple.settings import flatten
+from fedcouple.studies.sources import fedcouple_hash, plugin_hash
 from fedcouple.tasks.loading import shared_task
-from fedcouple.tasks.task import Task
 
 _WITHOUT_EFFECT: dict[str, bool | set[str]] = {
     "engine": True,
     "data": {"path", "test_path"},
     "federation": {"rounds", "evaluate_from", "deadline"},
 }
-
-
-@lru_cache(maxsize=8)
-def _fingerprint(task: Task) -> str:
-    digest = hashlib.sha256(task.schema.to_json().encode())
-    for examples in (task.train, task.test):
-        digest.update(np.ascontiguousarray(examples.inputs).data)
-        digest.update(np.ascontiguousarray(examples.labels).data)
-    return digest.hexdigest()
+_MAY_NAME_CODE = (".name", ".aggregator", ".optimizer", ".loss")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +41,14 @@ class Branch:
         settings = config.model_dump(exclude=_WITHOUT_EFFECT)
         for side in ("source", "target"):
             settings["attack"][side] = [schema.class_index(ref) for ref in settings["attack"][side]]
-        own_code = [plugins.source_of(part.name) for part in (config.model, config.attack, config.strategy)]
-        fork = self.fork and (self.fork[0].key, self.fork[1])
-        identity = [
-            __version__,
-            _fingerprint(shared_task(config.data)),
-            settings,
-            own_code,
-            self.evaluated,
-            fork,
+        own_code = [
+            plugin_hash(value)
+            for key, value in flatten(settings).items()
+            if key.endswith(_MAY_NAME_CODE) and isinstance(value, str) and plugins.is_import_path(value)
         ]
+        fork = self.fork and (self.fork[0].key, self.fork[1])
+        data = fingerprint(shared_task(config.data))
+        identity = [fedcouple_hash(), data, settings, own_code, self.evaluated, fork]
         return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
@@ -92,6 +82,7 @@ class Stretch:
     def job(self) -> Job:
         if (self.out / "run.json").exists():
             return reopen(self.config, RunFolder(self.out))
+        shutil.rmtree(self.out, ignore_errors=True)  # a kill can leave a folder half made
         return create(self.config, self.out, self.origin)
 
 
@@ -126,7 +117,7 @@ class Plan:
             kept = self._kept(branch)
             holders = {number: run.path for run in kept.values() for number in run.numbers_of("checkpoints")}
             places |= {(branch.key, number): path for number, path in holders.items()}
-            stops = set(kept)
+            stops = {end for end, run in kept.items() if end in run.numbers_of("checkpoints")}
             for end in sorted(ends[branch.key] | (forks[branch.key] - holders.keys())):
                 origin = (places[branch.fork[0].key, branch.fork[1]], branch.fork[1]) if branch.fork else None
                 earlier = [stop for stop in stops if stop <= end - (branch.evaluated or 1)]

@@ -8,6 +8,7 @@ from fedcouple.config import Config
 from fedcouple.errors import SettingsError
 from fedcouple.launch.simulation import worker_count
 from fedcouple.runs.folder import RunFolder
+from fedcouple.runs.gaps import Cause, Gap, rounds_without_line
 from fedcouple.studies.metrics import METRICS, Measured, reference_for
 from fedcouple.studies.plan import Branch, Plan, branch_of
 from fedcouple.studies.sweep_file import Cell, Sweep
@@ -63,11 +64,8 @@ class Study:
         for cell in self.cells:
             needed = [cell.config, *([reference_for(cell.config)] if self._with_references else [])]
             folders = [RunFolder(self.plan.folder(*self._run_of(config))) for config in needed]
-            unfinished = [summary for f in folders if (summary := f.summary())["status"] != "completed"]
-            if unfinished:
-                results.append(
-                    Result(cell, folders[0].path, None, {}, unfinished[0].get("error", "it did not finish"))
-                )
+            if problem := next(filter(None, map(_problem_with, folders)), None):
+                results.append(Result(cell, folders[0].path, None, {}, problem))
                 continue
             since = cell.config.attack.start - 1 if self.file.prefix_strategy else 0
             span = (self.file.last_rounds, cell.window, since)
@@ -80,6 +78,14 @@ class Study:
                 )
             )
         return results
+
+
+def _problem_with(folder: RunFolder) -> str | None:
+    if (summary := folder.summary())["status"] != "completed":
+        return str(summary.get("error", "it did not finish"))
+    if missing := rounds_without_line(folder):
+        return f"{Gap(Cause.NO_LINE, missing)} Delete {folder.path} to run it again."
+    return None
 
 
 def _client_seconds(config: Config) -> float:

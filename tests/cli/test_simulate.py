@@ -33,8 +33,9 @@ time.sleep(600)
 """
 
 
-def fedcouple(*arguments):
-    return subprocess.run([*FEDCOUPLE, *map(str, arguments)], capture_output=True, text=True)
+def fedcouple(*arguments, **variables):
+    command = [*FEDCOUPLE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
 def settings(*overrides):
@@ -51,7 +52,8 @@ def wait_until(condition, seconds=180):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
-    done = fedcouple("demo", "--out", out)
+    long_tmpdir = tmp_path_factory.mktemp("as-long-as-that-of-a-mac")
+    done = fedcouple("demo", "--out", out, TMPDIR=str(long_tmpdir))
     assert done.returncode == 0, done.stderr
     return out, done.stdout
 
@@ -103,6 +105,14 @@ def test_a_failed_run_exits_non_zero_with_its_cause(tmp_path):
     done = fedcouple("simulate", "digits", "--out", tmp_path / "run", *faulty)
     assert done.returncode == 1
     assert "the disk is on fire" in done.stderr
+
+
+def test_rays_own_error_is_shown_and_recorded(tmp_path):
+    done = fedcouple("simulate", "digits", "--out", tmp_path, RAY_OVERRIDE_RESOURCES="{")
+    summary = RunFolder(tmp_path).summary()
+    assert (done.returncode, summary["status"]) == (1, "failed")
+    assert "the Ray engine stopped with json.decoder.JSONDecodeError" in summary["error"]
+    assert summary["error"] in done.stderr
 
 
 def test_bad_settings_start_nothing(tmp_path):

@@ -23,6 +23,8 @@ SHORT = ("federation.rounds=12", "attack.start=7")
 @pytest.mark.parametrize("strategy", ["coupling-filter", "dp-fedavg", "smaller-cluster"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
     overrides = (*SHORT, f"strategy.name={strategy}")
+    if strategy == "dp-fedavg":
+        overrides += ("strategy.noise-multiplier=0.5", "strategy.clipping-norm=0.1")
     whole = run_digits(tmp_path / "whole", *overrides)
     broken = run_digits(tmp_path / "broken", *overrides, "federation.rounds=9")
     # As a kill between a round's line and its checkpoint leaves it.
