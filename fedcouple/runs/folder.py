@@ -77,6 +77,16 @@ class RunFolder:
         self.about = _write_settings(self.path, settings, self.about)
 
     def settings(self) -> dict[str, Any]:
+        """What config.toml says, or what the run recorded where that file is damaged."""
+        recorded = self.recorded_settings()
+        with contextlib.suppress(OSError, ValueError):
+            text = (self.path / "config.toml").read_text(encoding="utf-8-sig")
+            if not tomli_w.dumps(recorded).startswith(text):  # a cut can leave valid TOML
+                return tomllib.loads(text)
+        return recorded
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The settings that the run was made with, whatever has been done to config.toml since."""
         if "settings" in self.about:
             return copy.deepcopy(self.about["settings"])
         # Up to version 0.2, config.toml was the only record. Its last table was [engine].
@@ -151,15 +161,17 @@ class RunFolder:
         except TypeError as error:
             raise FedcoupleError(f"Cannot read {self.file_of(kind, number)}: {error}") from error
 
-    def evidence(self, until: int | None = None, since: int = 1) -> Iterator[tuple[int, Evidence]]:
-        """Each round's evidence that can be read. `find_gaps` tells what is left out."""
+    def evidence(
+        self, until: int | None = None, since: int = 1, *, skip_damaged: bool = False
+    ) -> Iterator[tuple[int, Evidence]]:
+        """The evidence of each round that has some. `find_gaps` tells what is left out."""
         for number in self.numbers_of("evidence"):
             if since <= number and (until is None or number <= until):
                 try:
-                    evidence = self._read("evidence", number, Evidence)
+                    yield number, self._read("evidence", number, Evidence)
                 except FedcoupleError:
-                    continue
-                yield number, evidence
+                    if not skip_damaged:
+                        raise
 
     def checkpoint(self, number: int | None = None, *, until: int | None = None) -> Checkpoint | None:
         """The checkpoint of a round. By default the newest that is whole, up to round `until`."""

@@ -49,7 +49,7 @@ def find_gaps(folder: RunFolder, read: Collection[int] | None = None, until: int
     """
     last = folder.last_round() if until is None else until
     lines, files = {line["round"]: line for line in folder.rounds()}, set(folder.numbers_of("evidence"))
-    readable = {number for number, _ in folder.evidence(last)} if read is None else set(read)
+    readable = {n for n, _ in folder.evidence(last, skip_damaged=True)} if read is None else set(read)
     first_deleted, last_deleted = folder.about.get("evidence_deleted", (0, 0))
     found = defaultdict(list)
     for number in range(1, last + 1):

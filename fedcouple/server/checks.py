@@ -28,7 +28,7 @@ def checked_config(
         file.parent if file.name == "config.toml" and file.with_name("run.json").exists() else None
     )
     if run and is_private(validate(flat)[0].strategy):
-        flat = _unrecorded(flatten(RunFolder(run).settings())) | flat
+        flat = _unrecorded(flatten(RunFolder(run).recorded_settings())) | flat
     return checked(flat, malformed, simulated=simulated)
 
 
@@ -39,7 +39,7 @@ def _unrecorded(recorded: Flat) -> Flat:
 
 def recorded_config(folder: RunFolder) -> Config:
     """The settings of a run, with the defaults of any that have been added since."""
-    recorded = flatten(folder.settings())
+    recorded = flatten(folder.recorded_settings())
     config, bad = validate(recorded | _unrecorded(recorded))
     if bad:
         raise SettingsError(f"in {folder.path}, {problem}" for problem in bad.values())

@@ -97,7 +97,7 @@ def create(config: Config, out: Path, origin: tuple[Path, int] | None, *, simula
 
 
 def _check_kind(folder: RunFolder, simulated: bool) -> None:
-    if "federation" not in folder.settings():
+    if "federation" not in folder.recorded_settings():
         raise FedcoupleError(f"{folder.path} was recorded by a strategy in another app, and cannot resume.")
     is_known = "simulated" in folder.about or folder.simulated or folder.own_rounds()
     if is_known and folder.simulated != simulated:

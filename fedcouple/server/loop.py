@@ -65,7 +65,7 @@ class _Run:
         pipeline.restore(checkpoint.defence)
         if pipeline.screen and "screen" not in checkpoint.defence:
             # The earlier rounds ran without the filter, but their evidence can still calibrate it.
-            for number, evidence in self.writer.folder.evidence(until=self.done):
+            for number, evidence in self.writer.folder.evidence(until=self.done, skip_damaged=True):
                 pipeline.screen.judge(number, evidence)
         self.pardoned = self.config.federation.pardon
         granted = checkpoint.pardoned if self.writer.folder.own_rounds() else []

@@ -107,7 +107,9 @@ def test_readers_learn_which_rounds_are_missing_and_why(run):
     for kind in ("evidence", "checkpoints"):
         shutil.copy(run.file_of(kind, 3), run.path / kind / "000010 (1).safetensors")
     assert run.last_round() == run.checkpoint().round == 6
-    assert [number for number, _ in run.evidence()] == [3, 5, 6]
+    with pytest.raises(FedcoupleError, match=r"Cannot read .*000001\.safetensors"):
+        list(run.evidence())
+    assert [number for number, _ in run.evidence(skip_damaged=True)] == [3, 5, 6]
     assert [str(gap) for gap in find_gaps(run)] == [
         "The scores and verdicts of rounds 5–6 are missing from rounds.jsonl or inherited.jsonl.",
         "The evidence of rounds 1–2 is damaged.",

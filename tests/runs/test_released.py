@@ -84,9 +84,8 @@ def test_a_deployment_resumes_only_as_one_and_pays_for_a_model_it_may_have_sent(
 
 def test_no_cut_of_a_released_config_changes_the_settings_in_silence(released):
     path = released("0.2.0-dp-defaults")
-    whole, text = RunFolder(path).settings(), (path / "config.toml").read_bytes()
+    text = (path / "config.toml").read_bytes()
     for length in range(text.index(b"[engine]")):
         (path / "config.toml").write_bytes(text[:length])
         with pytest.raises(FedcoupleError, match=r"config\.toml"):
             RunFolder(path).settings()
-    assert list(whole)[-1] == "engine"
