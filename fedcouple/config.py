@@ -12,6 +12,11 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _as_texts(value: Any) -> Any:
+    """A column can be named 2024, and a gap written -999."""
+    return [str(item) if type(item) in (int, float) else item for item in _as_list(value)]
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -19,6 +24,7 @@ Count = Annotated[int, Field(ge=1)]
 ClassRef = int | str  # an index or a name
 ClassRefs = Annotated[list[ClassRef], BeforeValidator(_as_list)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 
 
 class Section(BaseModel):
@@ -40,7 +46,13 @@ class Data(Section):
     path: str | None = None
     test_path: str | None = None
     label: str | None = None  # a CSV's label column
-    ignore: Names = []  # a CSV's columns that are not features
+    ignore: Texts = []  # a CSV's columns that are not features
+    numbers: Texts = []  # a CSV's columns of each kind, where it is not to be detected
+    categories: Texts = []
+    dates: Texts = []
+    detect: bool = True  # false: a CSV's other columns are plain numbers, or else categories as spelled
+    gaps: Texts = []  # further ways in which a CSV says that a value is missing
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None  # where a CSV's dates leave that open
     decimal: Literal[".", ","] | None = None  # a CSV's decimal mark, where its numbers leave that open
     partition: Literal["iid", "dirichlet", "missing-class"] = "iid"
     concentration: Positive = 0.5

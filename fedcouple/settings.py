@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ MAX_FILE_BYTES = 1 << 20
 _PATH_KEYS = ("data.path", "data.test-path", "strategy.trusted-path")
 _IMPORT_KEYS = ("data.name", "model.name", "attack.name", "strategy.name")
 _TEXT_KEYS = (*_PATH_KEYS, "data.label", "strategy.output-layer")  # never numbers, even if they look it
+_UNDECODED = re.compile(r"[\udc80-\udcff]")  # Python's stand-ins for a path's non-UTF-8 bytes
 
 Flat = dict[str, Any]  # settings by dotted key
 
@@ -104,13 +106,19 @@ def describe_error(detail: Any, *within: str) -> str:
 def validate(flat: Flat) -> tuple[Config, dict[str, str]]:
     """The settings with defaults in place of the bad ones, and each bad key with what is wrong."""
     tree: dict[str, Any] = {}
+    problems = {
+        key: f"{key}: {value!r} is not UTF-8 text; rename the file or folder"
+        for key, value in flat.items()
+        if isinstance(value, str) and _UNDECODED.search(value)
+    }
     for key, value in flat.items():
+        if key in problems:
+            continue
         section, dot, name = key.partition(".")
         if dot and isinstance(tree.setdefault(section, {}), dict):
             tree[section][name] = copy.copy(value)
         else:
             tree[key] = value
-    problems: dict[str, str] = {}
     try:
         return Config.model_validate(tree), problems
     except ValidationError as error:

@@ -11,7 +11,8 @@ from fedcouple.client.local import LocalClient
 from fedcouple.config import Config, Data, Training
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import public
-from fedcouple.tasks.loading import load_site, load_task
+from fedcouple.tasks.classes import check_references
+from fedcouple.tasks.loading import load_site, shared_task
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Examples, Schema
 
@@ -25,7 +26,7 @@ def _part(config: Config, index: int) -> Loader:
             f"There is no partition {index}: the data is split in {parts}, from 0 to {parts - 1}. "
             "For more, set federation.clients."
         )
-    task = load_task(config.data)
+    task = shared_task(config.data)
     rows = partition(task, config.data, parts, config.seed)[index]
     return lambda schema: public.relabelled(task, schema, config.data.name).take(rows)
 
@@ -52,6 +53,7 @@ def site_app(
     def client_for(schema: Schema) -> LocalClient:
         for reference in (*config.attack.source, *config.attack.target) if malicious else ():
             schema.class_index(reference)  # fail now, not in the round that the attack starts
+        check_references(config, schema, malicious)
         return LocalClient(config, schema, load(schema), index, malicious, deployed=True)
 
     app = ClientApp()

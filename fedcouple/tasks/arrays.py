@@ -10,7 +10,7 @@ import numpy as np
 from fedcouple import plugins
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import classes, limits
-from fedcouple.tasks.task import Examples, Schema, listed
+from fedcouple.tasks.task import Examples, Schema, listed, origin_of, visible
 
 _INPUTS = ("x", "inputs", "images", "features", "data")
 _LABELS = ("y", "labels", "target", "targets")
@@ -24,6 +24,7 @@ class Arrays:
 
     def __init__(self, where: str, inputs: np.ndarray, labels: np.ndarray, names: list[str] | None) -> None:
         self.where = where
+        self.notes: list[str] = []
         self.names = names
         self.inputs = self._model_layout(inputs)
         self.labels = self._label_names(labels)
@@ -31,9 +32,13 @@ class Arrays:
             raise FedcoupleError(f"{where}: {len(self.inputs):,} inputs have {len(self.labels):,} labels")
 
     def schema(self) -> Schema:
-        names = tuple(self.names) if self.names else classes.ordered(self.labels)
+        names = tuple(map(visible, self.names)) if self.names else classes.ordered(self.labels)
         classes.check_classes(names, 0 if self.names else len(self.labels), self.where)
-        return Schema(names, self.inputs.shape[1:], pixels=self.inputs.dtype == np.uint8)
+        # What came as float32 has nothing left to lose.
+        origin = (0.0,) if self.inputs.dtype in (np.uint8, np.float32) else origin_of(self.inputs).tolist()
+        return Schema(
+            names, self.inputs.shape[1:], pixels=self.inputs.dtype == np.uint8, origin=tuple(origin)
+        )
 
     def examples(self, schema: Schema) -> Examples:
         if schema.columns:
@@ -42,7 +47,11 @@ class Arrays:
         expected = _described(schema.shape, schema.pixels)
         if found != expected:
             raise FedcoupleError(f"{self.where}: its examples are {found}, but the task's are {expected}")
-        return Examples(self.inputs, classes.indices(self.labels, schema.classes, self._place))
+        inputs = self.inputs
+        if any(schema.origin):
+            inputs = inputs - np.reshape(schema.origin, (-1,) + (1,) * (inputs.ndim - 2))
+        inputs = np.ascontiguousarray(inputs, np.uint8 if schema.pixels else np.float32)
+        return Examples(inputs, classes.indices(self.labels, schema.classes, self._place))
 
     def _place(self, row: int) -> str:
         return f"{self.where}, row {row}"
@@ -61,13 +70,15 @@ class Arrays:
             return np.ascontiguousarray(inputs, np.uint8)
         limits.within(limits.MAX_DECODED_BYTES, 4 * inputs.size, "decoded bytes", self.where)
         with np.errstate(over="ignore"):
-            inputs = np.ascontiguousarray(inputs, np.float32)
-        finite = np.isfinite(inputs.reshape(len(inputs), -1)).all(axis=1)
+            narrow = np.ascontiguousarray(inputs, np.float32)
+        finite = np.isfinite(narrow.reshape(len(inputs), -1)).all(axis=1)
         if not finite.all():
             raise FedcoupleError(
                 f"{self._place(int(finite.argmin()))}: an input is NaN, infinite or too large"
             )
-        return inputs
+        return (
+            inputs if inputs.itemsize > 2 else narrow
+        )  # `examples` narrows wide values once they are centred
 
     def _label_names(self, labels: np.ndarray) -> list[str]:
         if labels.ndim == 2 and labels.shape[1] == 1:

@@ -1,6 +1,7 @@
 """Keeps decoded tasks on disk, so that all processes map the same pages."""
 
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.locations import CACHE_VARIABLE, cache_folder
 from fedcouple.tasks.task import Examples, Schema, Task
 
-FORMAT = 4  # raise it when the same files would decode differently
+FORMAT = 5  # raise it when the same files would decode differently
 _ABSENT_OR_DAMAGED = (OSError, ValueError, EOFError)
 
 
@@ -67,6 +68,7 @@ def _store(task: Task, entry: Path) -> None:
     try:
         draft.mkdir(parents=True)
         (draft / "schema.json").write_text(task.schema.to_json(), encoding="utf-8")
+        (draft / "notes.json").write_text(json.dumps(task.notes), encoding="utf-8")
         for name, examples in (("train", task.train), ("test", task.test)):
             np.save(draft / f"{name}-inputs.npy", np.ascontiguousarray(examples.inputs))
             np.save(draft / f"{name}-labels.npy", examples.labels)
@@ -81,7 +83,8 @@ def _open(entry: Path) -> Task:
         return Examples(*(np.load(entry / f"{name}-{part}.npy", "r") for part in ("inputs", "labels")))
 
     schema = Schema.from_json((entry / "schema.json").read_text(encoding="utf-8"))
-    return Task(schema, examples("train"), examples("test"))
+    notes = tuple(json.loads((entry / "notes.json").read_bytes()))
+    return Task(schema, examples("train"), examples("test"), notes)
 
 
 def _unwritable(error: OSError) -> FedcoupleError:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fedcouple.errors import FedcoupleError
+from fedcouple.config import Config
+from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.tasks import limits
-from fedcouple.tasks.task import Vocabulary, listed, plain
+from fedcouple.tasks.task import Schema, Vocabulary, listed, plain, visible
 
 Place = Callable[[int], str]  # where an example is, for messages: its file, and its line or row
 
@@ -28,20 +29,19 @@ def _order(name: str) -> tuple[bool, int, str, str]:
 
 def ordered(labels: Iterable[str]) -> tuple[str, ...]:
     """The distinct names: whole numbers by value, then the others alphabetically."""
-    return tuple(sorted({_canonical(label) for label in set(labels)}, key=_order))
+    return tuple(map(visible, sorted({_canonical(label) for label in set(labels)}, key=_order)))
 
 
-def distinct(labels: Sequence[str], place: Place) -> tuple[str, ...]:
-    """As `ordered`, for typed text, where "Cat" beside "cat" may be a slip or may be meant."""
+def check_spelling(labels: Sequence[str], place: Place, advice: str) -> None:
+    """In typed text, "Cat" beside "cat" may be a slip or may be meant."""
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(labels):
         first = spellings.setdefault(plain(label).rstrip("."), label)
         if _canonical(first) != _canonical(label):
             raise FedcoupleError(
                 f"{place(labels.index(label))}: {label!r} differs from {first!r} only in case, "
-                "spacing or a full stop; spell them alike, or rename one if they are different things"
+                f"spacing or a full stop; spell them alike, or {advice} if they are different things"
             )
-    return ordered(spellings.values())
 
 
 def check_classes(classes: Sequence[str], examples: int, where: object) -> None:
@@ -57,14 +57,41 @@ def check_classes(classes: Sequence[str], examples: int, where: object) -> None:
         )
 
 
-def indices(labels: Sequence[str], known: Sequence[str], place: Place, kind: str = "class") -> np.ndarray:
+def lookup(labels: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Each label's index among the known names, or -1."""
     vocabulary = Vocabulary(known)
     found = {}
-    for label in dict.fromkeys(labels):
-        index = vocabulary.find(label)
-        found[label] = vocabulary.find(_canonical(label)) if index is None else index
-        if found[label] is None:
-            raise FedcoupleError(
-                f"{place(labels.index(label))}: unknown {kind} {label!r}; the task has {listed(known)}"
-            )
+    for label in set(labels):
+        spellings = (vocabulary.find(visible(text)) for text in (label, _canonical(label)))
+        found[label] = next((index for index in spellings if index is not None), -1)
     return np.fromiter(map(found.__getitem__, labels), np.int64, len(labels))
+
+
+def unknown(place: str, what: str, name: str, known: Sequence[str]) -> FedcoupleError:
+    return FedcoupleError(f"{place}: unknown {what} {name!r}; the task has {listed(known)}")
+
+
+def indices(labels: Sequence[str], known: Sequence[str], place: Place) -> np.ndarray:
+    found = lookup(labels, known)
+    if (found < 0).any():
+        row = int(found.argmin())
+        raise unknown(place(row), "class", labels[row], known)
+    return found
+
+
+def check_references(config: Config, schema: Schema, attacks: bool) -> None:
+    """Refuses a number in the settings that is one class's label and another's index."""
+    given = {"data.missing-classes": config.data.missing_classes}
+    given["strategy.source"] = [config.strategy.options.get("source", "")]
+    for key in ("source", "target"):
+        if attacks and key in config.attack.model_fields_set:
+            given[f"attack.{key}"] = getattr(config.attack, key)
+    problems = [
+        f'{key}: {ref} is the label of one class and the index of another; write "{ref}" or "{other}", '
+        f"in quotes, as in --set '{key}=\"{ref}\"'"
+        for key, references in given.items()
+        for ref in references
+        if str(ref) in schema.classes and (other := schema.classes[schema.class_index(ref)]) != str(ref)
+    ]
+    if problems:
+        raise SettingsError(problems)

@@ -2,58 +2,75 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+import pandas as pd
 
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import limits
 from fedcouple.tasks.task import listed, plain
 
-_DELIMITERS = ",;\t|"
+_SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # how far down the header may be
+_SPARE_COLUMNS = 100  # how far a row may run past the header before pandas refuses it
 _CHUNK_CELLS = 2**18  # held as Python strings at a time
 _TEXT = np.dtypes.StringDType()
 
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    delimiter: str
+    separator: str
     header: list[str]
     cells: np.ndarray  # strings without surrounding space, rows × columns
-    lines: list[int]  # the line that each row starts on
+    lines: np.ndarray  # the line that each row starts on
 
 
 def read_sheet(file: Path, label: str) -> Sheet:
-    """The rows under the header, which is the first line that names the label column."""
+    """The rows under the header, without blank ones and repeats of the header."""
     limits.within(limits.MAX_CSV_BYTES, file.stat().st_size, "bytes", file)
     try:
-        with file.open(encoding="utf-8-sig", newline="") as text:
-            header_line, delimiter, header = _find_header(file, text, label)
-            lines: list[int] = []
-            rows = _rows(file, text, header_line, delimiter, header, lines)
-            chunks = []
-            while chunk := list(itertools.islice(rows, _CHUNK_CELLS // len(header) + 1)):
-                limits.within(limits.MAX_CSV_CELLS, len(lines) * len(header), "cells", file)
-                chunks.append(np.strings.strip(np.array(chunk, _TEXT)))
+        with file.open(encoding="utf-8-sig") as text:
+            first, separator, header = _find_header(file, text, label)
+            # The cells that each line would have if quotes meant nothing. The header's line is the first.
+            widths = np.fromiter((line.count(separator) + 1 for line in _from_line(text, first)), np.int32)
+            width = min(int(widths.max()), len(header) + _SPARE_COLUMNS)
+            limits.within(limits.MAX_CSV_CELLS, len(header) * (len(widths) - 1), "cells", file)
+            cells, spans = _parse(_from_line(text, first), separator, width, len(widths))
     except UnicodeDecodeError as error:
         raise FedcoupleError(f'{file}: not UTF-8 text ({error.reason}); save it as "CSV UTF-8"') from error
-    if not chunks:
-        raise FedcoupleError(f"{file}: there are no rows under the header on line {header_line}")
-    return Sheet(delimiter, header, np.concatenate(chunks), lines)
+    except pd.errors.ParserError as error:
+        cause = re.sub(r"line (\d+)", lambda found: f"line {first - 1 + int(found[1])}", str(error).strip())
+        if opened := re.search(r"inside string starting at row (\d+)", cause):
+            cause = f"a quote on or after line {first + int(opened[1])} is never closed"
+        raise FedcoupleError(f"{file}: {cause}") from error
+    starts = np.cumsum(spans) - spans
+    sheet = Sheet(separator, header, cells, first + starts)
+    filled = (cells != "").any(axis=1)
+    _check_quotes(file, sheet, widths, spans)
+    _check_widths(file, sheet, widths[starts], filled & (spans == 1))
+    kept = filled & (cells != cells[0]).any(axis=1)
+    if not kept.any():
+        raise FedcoupleError(f"{file}: there are no rows under the header on line {first}")
+    return Sheet(separator, header, cells[kept, : len(header)], sheet.lines[kept])
 
 
 def _find_header(file: Path, text: TextIO, label: str) -> tuple[int, str, list[str]]:
+    """The first line that names the label column, and the separator under which it does.
+
+    `csv.Sniffer`, which pandas would use, is misled by a title and by decimal commas.
+    """
     widest: list[str] = []
     for number, line in enumerate(itertools.islice(text, _TITLE_LINES), 1):
-        splits = {delimiter: _split(file, number, line, delimiter) for delimiter in _DELIMITERS}
-        for delimiter, names in sorted(splits.items(), key=lambda split: -len(split[1])):
-            names = [name.strip() for name in names]
+        if "\0" in line[:4]:
+            raise FedcoupleError(f'{file}: not UTF-8 text (it has zero bytes); save it as "CSV UTF-8"')
+        splits = {separator: _split(line, separator) for separator in _SEPARATORS}
+        for separator, names in sorted(splits.items(), key=lambda split: -len(split[1])):
             if sum(map(bool, names)) > 1 and plain(label) in map(plain, names):
-                return number, delimiter, names
+                return number, separator, names
             widest = max(widest, names, key=len)
     if not widest:
         raise FedcoupleError(f"{file}: the file is empty")
@@ -63,34 +80,63 @@ def _find_header(file: Path, text: TextIO, label: str) -> tuple[int, str, list[s
     )
 
 
-def _split(file: Path, number: int, line: str, delimiter: str) -> list[str]:
-    if "\0" in line:
-        raise FedcoupleError(f'{file}, line {number}: not UTF-8 text (a zero byte); save it as "CSV UTF-8"')
+def _split(line: str, separator: str) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:  # a long line is one oversized field under the wrong delimiter
+        return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:  # a long line is one oversized field under the wrong separator
         return []
 
 
-def _rows(
-    file: Path, text: TextIO, header_line: int, delimiter: str, header: list[str], lines: list[int]
-) -> Iterator[list[str]]:
-    """Rows as wide as the header, without blank ones and repeats of the header. Notes their `lines`."""
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-    width = len(header)
-    named = max(column for column, name in enumerate(header) if name) + 1
-    start = header_line + 1
-    try:
-        for row in reader:
-            line, start = start, header_line + reader.line_num + 1
-            if row == header or not any(map(str.strip, row)):
-                continue
-            if len(row) < named or any(map(str.strip, row[named:])):
-                raise FedcoupleError(
-                    f"{file}, line {line}: {len(row)} cells, but the header names {named}. "
-                    f"Is it a note, or is there a stray quote or an unquoted {delimiter!r} in a value?"
-                )
-            lines.append(line)
-            yield row if len(row) == width else row[:named] + [""] * (width - named)
-    except csv.Error as error:
-        raise FedcoupleError(f"{file}, line {start}: {error}; is a quote left open?") from error
+def _from_line(text: TextIO, number: int) -> TextIO:
+    text.seek(0)
+    for _ in range(number - 1):
+        text.readline()
+    return text
+
+
+def _parse(text: TextIO, separator: str, width: int, lines: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every row's cells, and how many lines it takes up."""
+    cells, spans, rows = np.empty((lines, width), _TEXT), np.ones(lines, np.int64), 0
+    for frame in pd.read_csv(
+        text,
+        sep=separator,
+        header=None,
+        names=range(width),
+        dtype=object,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        chunksize=_CHUNK_CELLS // width + 1,
+    ):
+        chunk, at = frame.to_numpy().astype(_TEXT), slice(rows, rows + len(frame))
+        cells[at], rows = np.strings.strip(chunk), at.stop
+        spans[at] += np.strings.count(chunk, "\n").sum(axis=1)
+    return cells[:rows], spans[:rows]
+
+
+def _check_quotes(file: Path, sheet: Sheet, widths: np.ndarray, spans: np.ndarray) -> None:
+    """Two stray quotes are valid CSV: one cell that holds all the rows between them."""
+    for row in np.flatnonzero(spans > 1):
+        line, span = sheet.lines[row], spans[row]
+        inside = widths[line - sheet.lines[0] :][:span]
+        if min(inside[0], inside[-1]) >= widths[0] == np.median(inside[inside > 1]):
+            raise FedcoupleError(
+                f"{file}, line {line}: a stray quote joins the rows up to line {line + span - 1} into one; "
+                'remove it, or write it as "" inside a quoted cell'
+            )
+
+
+def _check_widths(file: Path, sheet: Sheet, widths: np.ndarray, one_line: np.ndarray) -> None:
+    """pandas pads a short row in silence, which would move its values into other columns."""
+    named = max(column for column, name in enumerate(sheet.header) if name) + 1
+    wrong = (sheet.cells[:, named:] != "").any(axis=1)
+    padded = one_line & (sheet.cells[:, named - 1] == "")
+    quoted = np.strings.count(sheet.cells[padded], sheet.separator).sum(axis=1)
+    wrong[padded] |= widths[padded] - quoted < named
+    if wrong.any():
+        row = int(wrong.argmax())
+        count = widths[row] - np.strings.count(sheet.cells[row], sheet.separator).sum()
+        raise FedcoupleError(
+            f"{file}, line {sheet.lines[row]}: {count} cells, but the header names {named}. "
+            f"Is it a note, or is there a stray quote or an unquoted {sheet.separator!r} in a value?"
+        )

@@ -3,7 +3,7 @@
 from fedcouple.errors import FedcoupleError
 
 MAX_CLASSES = 10_000
-MAX_CATEGORIES = 100  # in one column of a table
+MAX_CATEGORIES = 100  # of a table's column; rarer values get no feature
 MAX_CSV_BYTES = 2**29
 MAX_CSV_CELLS = 50_000_000
 MAX_FILES = 1_000_000

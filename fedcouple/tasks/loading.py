@@ -1,8 +1,9 @@
 """Turns the `[data]` settings into examples."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from fedcouple import plugins
@@ -10,10 +11,19 @@ from fedcouple.config import Data
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import own, public
 from fedcouple.tasks.cache import Source, cached
-from fedcouple.tasks.task import Examples, Schema, Task
+from fedcouple.tasks.task import Examples, Schema, Task, visible
 
 OWN_FILES = "files"
-_SOURCE_SETTINGS = {"name", "path", "test_path", "label", "ignore", "decimal"}
+_PARTITION_SETTINGS = {
+    "partition",
+    "concentration",
+    "missing_classes",
+    "missing_share",
+    "size_spread",
+    "examples_per_client",
+}
+
+_log = logging.getLogger(__name__)
 
 
 def load_task(data: Data) -> Task:
@@ -37,15 +47,17 @@ def load_site(data: Data, schema: Schema) -> Examples:
     with _file_errors():
         path = _resolved(data.path)
         if plugins.is_import_path(data.name):
-            return own.read_site(data, path, schema)
+            return own.read_site(data, path, schema).train
         if _is_public(data) and (path is None or public.has_originals(data.name, path)):
             return public.relabelled(load_task(data), schema, data.name)
+        decode = partial(own.read_site, data, path, schema, public.CROPS.get(data.name))
+        return _shown(cached(_identity(data, path, schema), Source(own.files_under(path), decode))).train
 
-        def decode() -> Task:
-            examples = own.read_site(data, path, schema, public.CROPS.get(data.name))
-            return Task(schema, examples, examples.take(slice(0)))
 
-        return cached(_identity(data, path, schema), Source(own.files_under(path), decode)).train
+def _shown(task: Task) -> Task:
+    if task.notes:  # a warning, since that reaches the terminal without any set-up
+        _log.warning("\n".join(map(visible, task.notes)))
+    return task
 
 
 def _is_public(data: Data) -> bool:
@@ -62,7 +74,7 @@ def _resolved(path: str | None) -> Path | None:
 
 
 def _identity(data: Data, *others: object) -> str:
-    return repr((data.name, data.label, data.ignore, data.decimal, *others))
+    return repr((data.model_dump(exclude={"path", "test_path", *_PARTITION_SETTINGS}), *others))
 
 
 @contextmanager
@@ -74,10 +86,10 @@ def _file_errors() -> Iterator[None]:
 
 
 def shared_task(data: Data) -> Task:
-    """`load_task`, done once in a process however many parts of a run ask."""
-    return _load_once(data.model_dump_json(by_alias=True, include=_SOURCE_SETTINGS))
+    """`load_task`, done once in a process however many parts of a run ask. Shows how a table was read."""
+    return _load_once(data.model_dump_json(by_alias=True, exclude=_PARTITION_SETTINGS))
 
 
 @lru_cache(maxsize=8)
 def _load_once(settings: str) -> Task:
-    return load_task(Data.model_validate_json(settings))
+    return _shown(load_task(Data.model_validate_json(settings)))

@@ -1,54 +1,48 @@
-"""Reads numbers as spreadsheets write them, with either decimal mark and grouped thousands."""
+"""Reads numbers as spreadsheets write them: with either decimal mark, grouped thousands or a unit."""
 
 import re
 
 import numpy as np
+import pandas as pd
 
-_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'’"
-_GROUP_MARKS = {".": f",{_SPACES}", ",": f".{_SPACES}"}
-_PATTERNS = {
-    mark: re.compile(
-        rf"[+−-]?(?=[{mark}]?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+)([{mark}][0-9]*)?([eE][+-]?[0-9]+)?"
-    )
-    for mark, groups in _GROUP_MARKS.items()
-}
-_TO_PYTHON = {
-    mark: str.maketrans({mark: ".", "−": "-", **dict.fromkeys(groups)})
-    for mark, groups in _GROUP_MARKS.items()
-}
-_QUANTITY = re.compile(r"\d[.,:]\d|\d[/-]\d+[/-]\d|[$€£¥]\s*-?\d|\d\s*[%$€£¥]|^\(\d+\)$")
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_GROUP_MARK = "[, \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'’]"
+_SYMBOLS = "$€£¥₹%"
+_NUMERAL = re.compile(
+    rf"(?P<lead>[-+−(]?)\s*(?P<before>[A-Z]{{0,2}}[{_SYMBOLS}]|USD|EUR|GBP|CHF|)\s*(?P<sign>[-+−(]?)"
+    rf"(?=\.?\d)(?P<digits>(\d*|[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+)(\.\d*)?([eE][+-]?\d+)?)"
+    rf"\s*(?P<after>[{_SYMBOLS}]|°?[^\W\d_]+(/[^\W\d_]+)?|)(?P<trail>[-)]?)"
+)
+# "3-" stays text: as a grade it is not negative.
+_SIGNS = {"": 1, "+": 1, "-": -1, "−": -1, "()": -1}
+
+
+def read(text: str, mark: str) -> tuple[float, str] | None:
+    """The number and its unit, if the text is a number under that decimal mark."""
+    found = _NUMERAL.fullmatch(text if mark == "." else text.translate(_SWAP_MARKS))
+    sign = _SIGNS.get(found["lead"] + found["sign"] + found["trail"]) if found else None
+    if not found or sign is None:
+        return None
+    return sign * float(re.sub(_GROUP_MARK, "", found["digits"])), found["before"] + found["after"]
 
 
 def readings(text: str) -> dict[str, float]:
     """The value under each decimal mark that makes the text a number."""
-    return {
-        mark: float(text.translate(_TO_PYTHON[mark]))
-        for mark, pattern in _PATTERNS.items()
-        if pattern.fullmatch(text)
-    }
+    return {mark: number[0] for mark in ".," if (number := read(text, mark))}
 
 
-def is_quantity(text: str) -> bool:
-    """Whether this is a number, a price, a date or the like, and so not a category's name."""
-    return bool(readings(text) or _QUANTITY.search(text))
+def is_word(unit: str) -> bool:
+    return bool(unit) and unit[-1] not in _SYMBOLS
 
 
-def parse(texts: np.ndarray, mark: str) -> np.ndarray:
-    """The float32 values of an array of strings, not finite for those that are not usable numbers."""
-    values = _parse_ungrouped(texts, mark)
-    if values is None:
-        values = np.array([readings(text).get(mark, np.nan) for text in texts.tolist()])
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32)
-
-
-def _parse_ungrouped(texts: np.ndarray, mark: str) -> np.ndarray | None:
-    """The usual case, at NumPy's speed."""
-    if mark == ",":
-        if (np.strings.find(texts, ".") >= 0).any():
-            return None
-        texts = np.strings.replace(texts, ",", ".")
-    try:
-        return texts.astype(np.float64)
-    except ValueError:
-        return None
+def parse(texts: np.ndarray, mark: str, unit: str = "") -> np.ndarray:
+    """Float64 values, NaN for each text that is not a number in that unit."""
+    units = (unit,) if unit == "%" else (unit, "")  # beside 50%, a bare 0.5 could be either
+    values = np.full(len(texts), np.nan)
+    if "" in units:
+        pointed = texts if mark == "." else [text.translate(_SWAP_MARKS) for text in texts]
+        values[:] = pd.to_numeric(pointed, errors="coerce")
+    for at in np.flatnonzero(np.isnan(values)):
+        if (number := read(texts[at], mark)) and number[1] in units:
+            values[at] = number[0]
+    return values

@@ -1,6 +1,7 @@
 """A user's own data: class folders, an .npz file, a CSV file or a function."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -9,7 +10,6 @@ from fedcouple.config import Data
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import arrays, images
 from fedcouple.tasks.holdout import hold_out
-from fedcouple.tasks.tables import Table
 from fedcouple.tasks.task import Examples, Schema, Task, standardised
 
 DEFAULT_LABEL = "label"
@@ -19,6 +19,9 @@ _LAYOUTS = "a folder of class folders (CLASS/IMAGE), an .npz file or a CSV file"
 
 class Part(Protocol):
     """Labelled data in any format. It can define a task, or be read for a task that is defined elsewhere."""
+
+    @property
+    def notes(self) -> list[str]: ...
 
     def schema(self) -> Schema: ...
 
@@ -38,14 +41,19 @@ def read_task(data: Data, path: Path | None, test_path: Path | None) -> Task:
     if test_path:
         rest = list(_parts(data, test_path, label))
     schema = first.schema()
+    if isinstance(first, images.ClassFolders) and schema.bits:  # the brightest pixel may be in a test image
+        schema = replace(schema, bits=max(getattr(part, "bits", 0) for part in (first, *rest)))
     examples = first.examples(schema)
     train, test = (examples, rest[-1].examples(schema)) if rest else hold_out(examples)
-    return Task(standardised(schema, train.inputs), train, test)
+    notes = tuple(note for part in (first, *rest[-1:]) for note in part.notes)
+    return Task(standardised(schema, train.inputs), train, test, notes)
 
 
-def read_site(data: Data, path: Path | None, schema: Schema, crop: images.Crop | None = None) -> Examples:
+def read_site(data: Data, path: Path | None, schema: Schema, crop: images.Crop | None = None) -> Task:
+    """A task without test examples."""
     part = _parts(data, path, data.label or schema.label or DEFAULT_LABEL)[0]
-    return part.examples(schema, crop) if isinstance(part, images.ClassFolders) else part.examples(schema)
+    examples = part.examples(schema, crop) if isinstance(part, images.ClassFolders) else part.examples(schema)
+    return Task(schema, examples, examples.take(slice(0)), tuple(part.notes))
 
 
 def _parts(data: Data, path: Path | None, label: str) -> Sequence[Part]:
@@ -63,5 +71,7 @@ def _parts(data: Data, path: Path | None, label: str) -> Sequence[Part]:
     if path.suffix.lower() == ".npz":
         return arrays.read_npz(path)
     if path.suffix.lower() in _TABLE_SUFFIXES:
-        return [Table(path, label, data.ignore, data.decimal)]
+        from fedcouple.tasks.tables import Table  # pandas is slow to import
+
+        return [Table(path, label, data)]
     raise FedcoupleError(f"{path}: cannot read this kind of file; unpack or export it as {_LAYOUTS}")

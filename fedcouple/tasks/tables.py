@@ -1,64 +1,100 @@
 """Turns the columns of a CSV file into features and labels."""
 
-import logging
-from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections import Counter, defaultdict
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from fedcouple.config import Data
 from fedcouple.errors import FedcoupleError
-from fedcouple.tasks import classes, limits, numerals
+from fedcouple.tasks import classes, columns, limits, numerals
+from fedcouple.tasks.cells import LABEL_GAPS, Cells, mostly_numbers
 from fedcouple.tasks.csvfile import read_sheet
-from fedcouple.tasks.task import Examples, Schema, Vocabulary, listed, plain
+from fedcouple.tasks.task import Examples, Kind, Schema, Vocabulary, counted, listed, plain
 
-_log = logging.getLogger(__name__)
+_NAMES_SHOWN = 12  # of columns that were read alike
 
-_SAMPLE = 200  # values that decide whether a column is numeric
-_MISSING = frozenset({"", "?", "-", "n/a", "#n/a", "nan", "null", "na"})
+
+def _declared_kinds(data: Data) -> dict[str, Kind]:
+    lists: dict[Kind, list[str]] = {"number": data.numbers, "date": data.dates, "category": data.categories}
+    kinds: dict[str, Kind] = {}
+    for kind, names in lists.items():
+        for name in names:
+            if kinds.setdefault(plain(name), kind) != kind:
+                raise FedcoupleError(
+                    f"put {name!r} in only one of data.numbers, data.dates and data.categories"
+                )
+    return kinds
 
 
 class Table:
-    def __init__(self, file: Path, label: str, ignore: Sequence[str], decimal: str | None) -> None:
+    def __init__(self, file: Path, label: str, data: Data) -> None:
         self.where = file
-        self._label = label
-        self._ignore = ignore
-        self._decimal = decimal
+        self._label, self._data = label, data
         self._sheet = read_sheet(file, label)
         self._header = Vocabulary(self._sheet.header)
-        seen = set()
-        for name in filter(None, self._sheet.header):
-            if name in seen:
+        for name, count in Counter(filter(None, self._sheet.header)).items():
+            if count > 1:
                 raise FedcoupleError(f"{file}: two columns are named {name!r}")
-            seen.add(name)
+        self._declared = _declared_kinds(data)
+        self._read_as: dict[str, list[str]] = defaultdict(list)  # the columns that were read in each way
+        self._remarks: list[str] = []
+        self._rows = self._labelled_rows()
+
+    @property
+    def notes(self) -> list[str]:
+        """How the file was read, for the user to check."""
+        ways = [f"{listed(names, _NAMES_SHOWN)}: {how}" for how, names in self._read_as.items()]
+        title = f"Read {counted(len(self._rows), 'row')} of {self.where}"
+        return [title, *(f"  {line}" for line in (*ways, *self._remarks))]
 
     def schema(self) -> Schema:
-        labels = self._labels()
-        names = classes.distinct(labels, partial(self._place, self._label))
+        labels, place = self._column(self._label).tolist(), partial(self._place, self._label)
+        classes.check_spelling(labels, place, "rename one")
+        names = classes.ordered(labels)
         classes.check_classes(names, len(labels), f"{self.where}, column {self._label!r}")
-        self._warn_of_lone_labels(labels)
-        columns = self._feature_columns()
-        categories = tuple(map(self._categories, columns))
-        width = sum(len(values) or 1 for values in categories)
-        return Schema(names, (width,), label=self._label, columns=columns, categories=categories)
+        self._read_as[f"the classes {listed(names, _NAMES_SHOWN)}"].append(self._label)
+        # A row of totals or a typing slip would become a class.
+        if lone := [label for label, count in Counter(labels).items() if count == 1]:
+            line = self._line(labels.index(lone[0]))
+            self._remarks.append(f"Classes with one row only, from line {line}: {listed(map(repr, lone))}")
+        fitted = []
+        for name in self._feature_names():
+            column = columns.fit(self._cells(name), self._declared.get(plain(name)))
+            if isinstance(column, str):
+                self._read_as[f"left out as {column}"].append(name)
+            else:
+                fitted.append(column)
+        if not fitted:
+            advice = "to keep one, add it to data.numbers or data.categories"
+            raise FedcoupleError(
+                "\n".join([f"{self.where}: no column is left to learn from; {advice}", *self.notes[1:]])
+            )
+        width = sum(column.width for column in fitted)
+        return Schema(names, (width,), label=self._label, columns=tuple(fitted))
 
     def examples(self, schema: Schema) -> Examples:
         if not schema.columns:
             raise FedcoupleError(f"{self.where} is a table, but the task's examples have no named columns")
-        labels = classes.indices(self._labels(), schema.classes, partial(self._place, self._label))
+        place = partial(self._place, self._label)
+        labels = classes.indices(self._column(self._label).tolist(), schema.classes, place)
         limits.within(
             limits.MAX_DECODED_BYTES, 4 * len(labels) * schema.shape[0], "decoded bytes", self.where
         )
-        columns = list(zip(schema.columns, schema.categories, strict=True))
-        mark = self._decimal or self._decimal_mark([name for name, values in columns if not values])
-        features = [
-            self._one_hot(name, values) if values else self._numbers(name, mark) for name, values in columns
-        ]
-        return Examples(np.column_stack(features), labels)
+        blocks = []
+        for column in schema.columns:
+            name = column.name
+            features, how = columns.encode(self._cells(name), column, self._declared.get(plain(name)))
+            self._read_as[how].append(name)
+            blocks.append(features.astype(np.float32, copy=False))
+        return Examples(np.hstack(blocks), labels)
+
+    def _line(self, row: int) -> int:
+        return int(self._sheet.lines[self._rows[row]])
 
     def _place(self, column: str, row: int) -> str:
-        return f"{self.where}, line {self._sheet.lines[row]}, column {column!r}"
+        return f"{self.where}, line {self._line(row)}, column {column!r}"
 
     def _position(self, name: str) -> int:
         position = self._header.find(name)
@@ -68,91 +104,64 @@ class Table:
         return position
 
     def _column(self, name: str) -> np.ndarray:
-        return self._sheet.cells[:, self._position(name)]
+        return self._sheet.cells[:, self._position(name)][self._rows]
 
-    def _labels(self) -> list[str]:
-        labels = self._column(self._label).tolist()
-        if "" in labels:
-            raise FedcoupleError(f"{self._place(self._label, labels.index(''))}: the label is empty")
-        return labels
+    def _cells(self, name: str) -> Cells:
+        return Cells(name, self._column(name), partial(self._place, name), self._data, self._mark)
 
-    def _warn_of_lone_labels(self, labels: list[str]) -> None:
-        """A row of totals or a typing slip would become a class."""
-        lone = [label for label, count in Counter(labels).items() if count == 1]
-        if lone:
-            place = self._place(self._label, labels.index(lone[0]))
-            _log.warning(
-                "%s: labels that only one row has become classes too: %s", place, listed(map(repr, lone))
+    def _labelled_rows(self) -> np.ndarray:
+        as_spelled = not self._data.detect or self._declared.get(plain(self._label)) == "category"
+        gaps = {"", *map(plain, self._data.gaps), *(() if as_spelled else LABEL_GAPS)}
+        labels = self._sheet.cells[:, self._position(self._label)].tolist()
+        found = sorted(label for label in set(labels) if plain(label) in gaps)
+        absent = np.fromiter(map(set(found).__contains__, labels), bool, len(labels))
+        if absent.all():
+            raise FedcoupleError(f"{self.where}: no row has a label in the column {self._label!r}")
+        if found:
+            self._remarks.append(
+                f"Left out {counted(absent.sum(), 'row')} with no label ({listed(map(repr, found))}), "
+                f"from line {self._sheet.lines[absent.argmax()]}"
             )
+        return np.flatnonzero(~absent)
 
-    def _feature_columns(self) -> tuple[str, ...]:
-        left_out = {self._position(name) for name in (self._label, *self._ignore)}
-        columns = []
+    def _feature_names(self) -> list[str]:
+        data = self._data
+        for name in (*data.numbers, *data.dates, *data.categories):
+            self._position(name)
+        left_out = {self._position(name) for name in (self._label, *data.ignore)}
+        names = []
         for position, name in enumerate(self._sheet.header):
             # pandas and R write their row numbers first, with no name.
             if not name and position and (self._sheet.cells[:, position] != "").any():
                 raise FedcoupleError(f"{self.where}: column {position + 1} has values but no name")
             if name and name != "Unnamed: 0" and position not in left_out:
-                columns.append(name)
-        if not columns:
-            raise FedcoupleError(f"{self.where}: no column is left to learn from")
-        return tuple(sorted(columns, key=plain))  # so that the file's order of columns does not matter
+                names.append(name)
+        return sorted(names, key=plain)  # so that the file's order of columns does not matter
 
-    def _categories(self, name: str) -> tuple[str, ...]:
-        """A text column's values; none for a numeric column."""
-        column = self._column(name)
-        sample = [
-            text for text in column[:: len(column) // _SAMPLE + 1].tolist() if plain(text) not in _MISSING
-        ]
-        if 2 * sum(map(numerals.is_quantity, sample)) >= len(sample):
-            return ()
-        texts = column.tolist()
-        count = len(set(texts))
-        if count > min(limits.MAX_CATEGORIES, max(10, len(texts) / 2)):
-            raise FedcoupleError(
-                f"{self.where}: the column {name!r} has {count:,} different texts in {len(texts):,} rows, "
-                f"such as {sample[0][:40]!r}: too many for categories. Add it to data.ignore"
-            )
-        return classes.distinct(texts, partial(self._place, name))
-
-    def _one_hot(self, name: str, values: Sequence[str]) -> np.ndarray:
-        found = classes.indices(self._column(name).tolist(), values, partial(self._place, name), "category")
-        return np.eye(len(values), dtype=np.float32)[found]
-
-    def _decimal_mark(self, numeric: Sequence[str]) -> str:
-        """The mark of the first number that can be read in only one way."""
+    @cached_property
+    def _mark(self) -> str:
+        """The decimal mark: that of the numbers that can be read in only one way."""
+        if self._data.decimal:
+            return self._data.decimal
+        skipped = {"", *map(plain, (self._label, *self._data.ignore, *self._data.categories))}
+        proofs: dict[str, str] = {}
         doubt = None
-        for name in numeric:
+        for name in (name for name in self._sheet.header if plain(name) not in skipped):
             column = self._column(name)
+            if not mostly_numbers(column, self._data):
+                continue
             marked = (np.strings.find(column, ".") >= 0) | (np.strings.find(column, ",") >= 0)
             for row in np.flatnonzero(marked).tolist():
                 text = column[row]
                 readings = numerals.readings(text)
                 if len(readings) == 1:
-                    return next(iter(readings))
-                if readings and not doubt and ("," in text or self._sheet.delimiter == ";"):
-                    doubt = (
-                        f"{self._place(name, row)}: {text!r} could be {readings['.']:g} "
-                        f'or {readings[","]:g}; set data.decimal to "." or ","'
-                    )
-        if doubt:
-            raise FedcoupleError(doubt)
-        return "."
-
-    def _numbers(self, name: str, mark: str) -> np.ndarray:
-        column = self._column(name)
-        values = numerals.parse(column, mark)
-        finite = np.isfinite(values)
-        if finite.all():
-            return values
-        row = int(finite.argmin())
-        text, readings = column[row], numerals.readings(column[row])
-        if plain(text) in _MISSING:
-            cause = "the value is missing; fill it in or remove the row"
-        elif mark in readings:
-            cause = f"{text[:40]!r} is too large; rescale the column"
-        elif readings:
-            cause = f"{text[:40]!r} does not use the file's decimal mark, {mark!r}; correct it"
-        else:
-            cause = f"{text[:40]!r} is not a plain number; correct it"
-        raise FedcoupleError(f"{self._place(name, row)}: {cause}, or add the column to data.ignore")
+                    proofs.setdefault(min(readings), f"{self._place(name, row)} has {text!r}")
+                    break
+                if readings and not doubt and ("," in text or self._sheet.separator == ";"):
+                    values = f"{readings['.']:g} or {readings[',']:g}"
+                    doubt = f"{self._place(name, row)}: {text!r} could be {values}"
+        if len(proofs) == 2:
+            doubt = ", but ".join(proofs.values())
+        if doubt and len(proofs) != 1:
+            raise FedcoupleError(f'{doubt}; set data.decimal to "." or ","')
+        return next(iter(proofs), ".")

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -14,7 +15,10 @@ from pydantic import TypeAdapter
 from fedcouple.errors import FedcoupleError
 
 _ALIASES = {"car": "automobile", "t-shirt": "t-shirt/top", "t-shirt top": "t-shirt/top"}
-_NAMES_SHOWN = 100
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FAR = 1e3  # this many times their range from 0, values have about ten thousand steps of float32 left
+
+Kind = Literal["number", "date", "category"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,23 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class Column:
+    """How a table's column becomes features."""
+
+    name: str
+    kind: Kind
+    categories: tuple[str, ...] = ()  # one feature each
+    unit: str = ""  # written beside the numbers
+    fill: float = 0.0  # the value that a gap gets
+    flagged: bool = False  # whether a second feature marks the gaps
+    origin: float = 0.0  # see `origin_of`
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) or 1 + self.flagged
+
+
+@dataclass(frozen=True)
 class Schema:
     """What the server and every client must agree on."""
 
@@ -40,8 +61,9 @@ class Schema:
     scale: tuple[float, ...] = (1.0,)
     pixels: bool = False  # whether the inputs are uint8 images
     label: str | None = None  # a table's label column
-    columns: tuple[str, ...] = ()  # its other columns, in the order of the features
-    categories: tuple[tuple[str, ...], ...] = ()  # each column's values; none for a numeric column
+    columns: tuple[Column, ...] = ()  # its other columns, in the order of the features
+    origin: tuple[float, ...] = (0.0,)  # of arrays, laid out like `offset`; see `origin_of`
+    bits: int | None = None  # how many of 16-bit image files' bits are in use
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -61,10 +83,8 @@ class Schema:
 
     def class_index(self, ref: int | str) -> int:
         """The index of a class that is given by its index or its name."""
-        if isinstance(ref, str):
-            index = Vocabulary(self.classes).find(ref)
-        else:
-            index = int(ref) if 0 <= ref < len(self.classes) else None
+        is_index = not isinstance(ref, str) and 0 <= ref < len(self.classes)
+        index = int(ref) if is_index else Vocabulary(self.classes).find(visible(str(ref)))
         if index is None:
             known = listed(f"{index} = {name}" for index, name in enumerate(self.classes))
             raise FedcoupleError(f"there is no class {ref!r}; the classes are {known}")
@@ -76,6 +96,7 @@ class Task:
     schema: Schema
     train: Examples
     test: Examples
+    notes: tuple[str, ...] = ()  # how the files were read, for the user to check
 
 
 class Vocabulary:
@@ -99,11 +120,30 @@ def plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def listed(names: Iterable[str]) -> str:
+def visible(text: str) -> str:
+    """The text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def listed(names: Iterable[str], shown: int = 100) -> str:
     """Names for a message, cut short where there are very many."""
     names = list(names)
-    rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + rest
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return visible(", ".join(names[:shown])) + rest
+
+
+def counted(count: int | np.integer, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def origin_of(values: np.ndarray) -> np.ndarray:
+    """What to subtract from each feature or channel before it is narrowed to float32.
+
+    That is 0, except for values such as time stamps, which differ only in digits that float32 drops.
+    """
+    axes = (0, *range(2, values.ndim))
+    low, high = (np.asarray(end(axis=axes), np.float64) for end in (values.min, values.max))
+    return np.where((low < high) & (np.abs(low) > _FAR * (high - low)), low, 0.0)
 
 
 def standardised(schema: Schema, inputs: np.ndarray) -> Schema:

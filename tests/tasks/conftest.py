@@ -50,3 +50,14 @@ def rows():
         )
 
     return sort
+
+
+@pytest.fixture
+def csv(tmp_path, data):
+    """Saves a table, and gives the settings that read it."""
+
+    def save(text, name="set", encoding="utf-8", **options):
+        (tmp_path / f"{name}.csv").write_bytes(text.encode(encoding))
+        return data(tmp_path / f"{name}.csv", **options)
+
+    return save

@@ -116,3 +116,9 @@ def test_a_function_is_called_with_each_path(tmp_path, data):
 def test_a_wrong_function(tmp_path, data, expression, message):
     with pytest.raises(FedcoupleError, match=message):
         load_task(data(name=function(tmp_path, expression)))
+
+
+def test_time_stamps_are_centred_before_they_are_narrowed(npz):
+    stamps = X.astype(np.int64) + np.array([1767225600000, 0])
+    schema = load_task(npz(x=stamps, y=Y)).schema
+    assert load_site(npz("site", x=stamps[2:], y=Y[2:]), schema).inputs.tolist() == [[4, 5], [6, 7]]

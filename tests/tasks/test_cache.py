@@ -67,6 +67,6 @@ def test_a_hit_imports_neither_torch_nor_scikit_learn(data):
     load_task(data(name="digits"))
     script = (
         "import sys; from fedcouple.config import Data; from fedcouple.tasks.loading import load_task;"
-        "print(len(load_task(Data(name='digits')).train), {'torch', 'sklearn'} & set(sys.modules))"
+        "print(len(load_task(Data(name='digits')).train), {'torch', 'sklearn', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1347", "set()"]

@@ -1,8 +1,14 @@
+import os
+import struct
+import sys
+import zlib
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 from fedcouple.errors import FedcoupleError
+from fedcouple.settings import load_config
 from fedcouple.tasks import limits
 from fedcouple.tasks.loading import load_site, load_task
 from fedcouple.tasks.task import Schema
@@ -70,9 +76,18 @@ def test_exif_orientation_is_applied(tmp_path, data):
     assert load_task(data(tmp_path / "set")).train.inputs[0, 0].tolist() == upright.tolist()
 
 
-@pytest.mark.parametrize("test_folder", ["Test", "val"])
-def test_train_and_test_folders(tmp_path, data, paint, test_folder):
-    paint(tmp_path / "set" / "train", COLOURS)
+@pytest.mark.parametrize(
+    ("train_folder", "test_folder"),
+    [
+        ("train", "Test"),
+        ("train", "val"),
+        ("training_set", "test_set"),
+        ("TrainData", "Validation Data"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
+def test_train_and_test_folders(tmp_path, data, paint, train_folder, test_folder):
+    paint(tmp_path / "set" / train_folder, COLOURS)
     paint(tmp_path / "set" / test_folder, {"red": (1, 2, 3)}, count=2)
     task = load_task(data(tmp_path / "set"))
     assert (len(task.train), task.test.labels.tolist()) == (12, [2, 2])
@@ -83,6 +98,59 @@ def test_train_can_be_a_class(tmp_path, data, paint):
         "test",
         "train",
     )
+
+
+def test_a_class_with_subfolders_can_have_train_in_its_name(tmp_path, data, paint):
+    folder = paint(tmp_path / "set", {"freight train/day": 1, "bus/day": 2})
+    assert load_task(data(folder)).schema.classes == ("bus", "freight train")
+
+
+def write_deep(file, values):
+    """A 16-bit PNG, which Pillow cannot write in colour."""
+
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = struct.pack(">2I5B", values.shape[1], len(values), 16, 2 if values.ndim == 3 else 0, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    file.parent.mkdir(parents=True)
+    file.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_deep_images_keep_256_levels_on_one_scale(tmp_path, data, bits, colour):
+    levels = np.arange(256).reshape(16, 16)
+    bright = (np.dstack([levels] * 3) if colour else levels) << (bits - 8)
+    for name, values in {"set/bright": bright, "set/dark": bright // 8, "site/dark": bright // 8}.items():
+        write_deep(tmp_path / name / "0.png", values)
+    schema = load_task(data(tmp_path / "set")).schema
+    assert load_site(data(tmp_path / "set"), schema).inputs[0, -1].tolist() == levels.tolist()
+    assert load_site(data(tmp_path / "site"), schema).inputs[0, 0].tolist() == (levels // 8).tolist()
+
+
+def test_brighter_test_images_widen_the_scale_and_a_brighter_site_is_refused(tmp_path, data):
+    for name, value in {"set/train/a": 0, "set/train/b": 1000, "set/test/b": 4000, "site/b": 5000}.items():
+        write_deep(tmp_path / name / "0.png", np.full((4, 4), value))
+    task = load_task(data(tmp_path / "set"))
+    assert (task.train.inputs.max(), task.test.inputs.max()) == (62, 250)
+    with pytest.raises(
+        FedcoupleError, match=r"0\.png: .*uses 14 bits a channel, but the task's images use 12"
+    ):
+        load_site(data(tmp_path / "site"), task.schema)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_name_that_is_not_utf8_is_refused_by_name(folder, data, paint):
+    name = os.fsdecode("café".encode("latin-1"))
+    with pytest.raises(FedcoupleError, match=r"class folder 'caf\\xe9' is not UTF-8"):
+        load_task(data(paint(folder, {name: 0})))
+    with pytest.raises(FedcoupleError, match=r"data\.path: .* is not UTF-8"):
+        load_config("digits", [f"data.path={name}/set"])
 
 
 def test_a_site_that_lacks_a_class_keeps_the_indices(folder, tmp_path, data, paint):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import limits, numerals
-from fedcouple.tasks.loading import load_site, load_task
+from fedcouple.tasks.loading import load_site, load_task, shared_task
 
 CLEAN = "dose,town,label\n1.5,Bern,ill\n-2,Genève,well\n1200.25,Bern,well\n0,Bern,ill\n"
 EXPECTED = [(0, [0, 1, 0]), (0, [1.5, 1, 0]), (1, [-2, 0, 1]), (1, [1200.25, 1, 0])]
@@ -25,6 +25,10 @@ SAME = {
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n , ,\n"),
     "title": "sep=;\nTrial, spring;;\n" + SEMICOLONS,
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "delimiters after the rows only": CLEAN.replace("l\n", "l,,\n").replace("label,,", "label"),
+    "space after a quote": CLEAN.replace("Bern", '"Bern" '),
+    "brackets for minus": CLEAN.replace("-2", "(2)"),
+    "rows without a label": CLEAN + "7,Chur,\n8,Chur,NA\n9,Chur,?\n",
     "repeated header": "\n".join([*LINES[:3], LINES[0], *LINES[3:]]),
     "row numbers": "\n".join(f"{number or ''},{line}" for number, line in enumerate(LINES)),
     "column order": "\n".join(",".join(line.split(",")[::-1]) for line in LINES),
@@ -33,35 +37,30 @@ SAME = {
 }
 
 
-@pytest.fixture
-def csv(tmp_path, data):
-    def save(text, name="set", encoding="utf-8", **options):
-        (tmp_path / f"{name}.csv").write_bytes(text.encode(encoding))
-        return data(tmp_path / f"{name}.csv", **options)
-
-    return save
-
-
 @pytest.mark.parametrize("form", SAME)
 def test_ways_of_saving_one_table(csv, rows, form):
     task = load_task(csv(SAME[form]))
-    assert (task.schema.classes, task.schema.columns) == (("ill", "well"), ("dose", "town"))
-    assert task.schema.categories == ((), ("Bern", "Genève"))
+    assert task.schema.classes == ("ill", "well")
+    assert [(c.name, c.categories) for c in task.schema.columns] == [
+        ("dose", ()),
+        ("town", ("Bern", "Genève")),
+    ]
     assert rows(task.train, task.test) == EXPECTED
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("-2", "", "line 3, column 'dose': the value is missing"),
-        ("-2", "NaN", "line 3, column 'dose': the value is missing"),
-        ("-2", "$2", r"line 3, column 'dose': '\$2' is not a plain number"),
+        ("-2", "$2", r"line 3, column 'dose': '\$2' is not a number.*data.gaps"),
         ("-2", "1e39", "line 3, column 'dose': '1e39' is too large"),
         ("-2", '"2,5"', "line 3, column 'dose': '2,5' does not use the file's decimal mark"),
+        ("Bern,well", '"Be\nrn",well\n1,2', "line 6: 2 cells"),
         ("-2", "2,5", "line 3: 4 cells, but the header names 3"),
         ("-2,", "", "line 3: 2 cells"),
-        ("-2", '"2', "line 3: 1 cells.*stray quote"),
-        ("Genève,well", "Genève,", "line 3, column 'label': the label is empty"),
+        ("-2", '"2', "quote on or after line 3 is never closed"),
+        ("Bern,ill", '",ill', "line 2: a stray quote joins the rows up to line 5"),
+        ("Genève,well\n1200.25,Bern", '"big,well\n1200.25,12"', "line 3: a stray quote"),
+        ("Genève,well", '"Genève, GE",well\n"1,5",well', "line 4: 2 cells"),
         ("Genève,well", "Genève,Ill", "line 3, column 'label': 'Ill' differs from 'ill'"),
         ("Genève", "Bern.", "line 3, column 'town': 'Bern.' differs from 'Bern'"),
         ("label", "state", "set data.label.*'dose', 'town', 'state'"),
@@ -92,20 +91,57 @@ def test_an_ambiguous_number_needs_the_decimal_setting(csv, rows, data):
         assert rows(task.train, task.test)[0] == (0, [value])
 
 
-@pytest.mark.parametrize("cell", ["person{}", "2024-01-{:02}", "{}%"])
-def test_a_column_that_is_neither_numbers_nor_categories_must_be_ignored(csv, cell):
-    text = "who,size,kind\n" + "".join(f"{cell.format(row)},{row},{row % 2}\n" for row in range(30))
-    with pytest.raises(FedcoupleError, match=r"'who'.*data\.ignore"):
-        load_task(csv(text, label="kind"))
-    assert load_task(csv(text, label="kind", ignore="who")).schema.columns == ("size",)
+def test_columns_with_different_decimal_marks_are_refused(csv):
+    with pytest.raises(FedcoupleError, match=r"'a' has '0.5', but .*'b' has '1,2'; set data\.decimal"):
+        load_task(csv("a;b;label\n0.5;1,2;x\n1;3;y\n"))
+
+
+def test_labels_must_be_classes(csv):
     with pytest.raises(FedcoupleError, match="must be classes, not measurements"):
-        load_task(csv(text, label="size"))
+        load_task(csv("x,label\n" + "".join(f"1,{row / 7}\n" for row in range(30))))
 
 
-def test_a_row_of_totals_is_pointed_out(csv, caplog):
-    load_task(csv(CLEAN + "1199.75,,Total\n"))
-    assert "line 6" in caplog.text
-    assert "'Total'" in caplog.text
+def test_a_note_over_several_lines_is_one_cell(csv):
+    task = load_task(csv('x,note,label\n1,"tired, pale\nand ""cold""",a\n2,,b\n', ignore="note"))
+    assert len(task.train) + len(task.test) == 2
+
+
+def test_how_a_table_was_read_is_shown_once_even_from_the_cache(csv, caplog):
+    settings = csv(CLEAN + ",Bern,ill\n3,Bern,NA\n1199.75,Bern,Total\n")
+    load_task(settings)
+    assert shared_task(settings) is shared_task(settings)
+    assert [message.splitlines() for message in caplog.messages] == [
+        [
+            f"Read 6 rows of {settings.path}",
+            "  label: the classes ill, Total, well",
+            "  dose: numbers, 1 gap filled with the median and flagged",
+            "  town: 2 categories",
+            "  Left out 1 row with no label ('NA'), from line 7",
+            "  Classes with one row only, from line 8: 'Total'",
+        ]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "classes"),
+    [
+        ({}, ("-", "None", "unknown")),
+        ({"gaps": "Unknown"}, ("-", "None")),
+        ({"categories": "label"}, ("-", "NA", "None", "unknown")),
+        ({"detect": False}, ("-", "NA", "None", "unknown")),
+    ],
+)
+def test_which_labels_are_gaps(csv, options, classes):
+    assert load_task(csv("x,label\n1,-\n2,None\n3,unknown\n4,NA\n", **options)).schema.classes == classes
+
+
+def test_a_terminal_escape_stays_text(csv, caplog):
+    settings = csv("\x1b[2Jx,label\n" + "1,\x1b[31mred\n2,b\n" * 2)
+    schema = shared_task(settings).schema
+    assert schema.classes == (r"\x1b[31mred", "b")
+    assert load_site(settings, schema).labels.tolist() == [0, 1, 0, 1]
+    assert r"\x1b[2Jx: numbers" in caplog.messages[0]
+    assert "\x1b" not in "".join(caplog.messages)
 
 
 def test_numeric_labels_are_ordered_by_value(csv):
@@ -125,6 +161,13 @@ def test_a_site_is_mapped_onto_the_schema(csv):
     assert site.inputs.tolist() == [[0.5, 0, 1], [3, 1, 0]]
 
 
+def test_a_sites_gaps_and_new_categories_are_read_by_the_servers_values(csv, caplog):
+    schema = load_task(csv(CLEAN)).schema
+    site = load_site(csv("dose,town,label\n,Bern,ill\n9,Chur,ill\n9,,ill\n", "site"), schema)
+    assert site.inputs.tolist() == [[0.75, 1, 0], [9, 0, 0], [9, 0, 0]]
+    assert "town: 2 categories, 2 rows in none of them" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -132,7 +175,7 @@ def test_a_site_is_mapped_onto_the_schema(csv):
             "dose,town,label\n\n1,Bern,gone\n",
             "line 3, column 'label': unknown class 'gone'; the task has ill, well",
         ),
-        ("dose,town,label\n1,Chur,ill\n", "line 2, column 'town': unknown category 'Chur'"),
+        ("dose,town,label\n1,BE,ill\n", "line 2, column 'town': unknown category 'BE'"),
         ("town,label\nBern,ill\n", "the column 'dose' is missing"),
     ],
 )
@@ -156,5 +199,5 @@ def test_limits(csv, monkeypatch, limit, unit):
 def test_formatted_numbers_are_read_back(cents, marks):
     decimal, group = marks
     texts = [f"{amount / 100:,.2f}".translate({ord("."): decimal, ord(","): group}) for amount in cents]
-    values = numerals.parse(np.array(texts, np.dtypes.StringDType()), decimal)
-    assert values.tolist() == np.float32([amount / 100 for amount in cents]).tolist()
+    values = numerals.parse(np.array(texts, object), decimal)
+    assert values.tolist() == pytest.approx([amount / 100 for amount in cents], rel=1e-15)

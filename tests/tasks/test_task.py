@@ -5,16 +5,17 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 
 from fedcouple.errors import FedcoupleError
+from fedcouple.settings import load_config
+from fedcouple.tasks.classes import check_references
 from fedcouple.tasks.holdout import hold_out
-from fedcouple.tasks.task import Examples, Schema, standardised
+from fedcouple.tasks.task import Column, Examples, Schema, standardised
 
 SCHEMA = Schema(("Ankle boot", "automobile", "A", "a"), (2, 1, 2), offset=(1.0, 2.0), scale=(2.0, 4.0))
 
 
 def test_schema_survives_json():
-    table = Schema(
-        ("ja", "né"), (3,), (0.1,), (1 / 3,), label="y", columns=("a", "b"), categories=((), ("u", "v"))
-    )
+    columns = (Column("a", "number", unit="€", fill=0.1), Column("b", "category", ("u", "v")))
+    table = Schema(("ja", "né"), (3,), (0.1,), (1 / 3,), label="y", columns=columns)
     assert Schema.from_json(table.to_json()) == table
 
 
@@ -35,6 +36,22 @@ def test_class_index(ref, index):
 def test_unknown_class_lists_the_classes(ref):
     with pytest.raises(FedcoupleError, match="0 = Ankle boot, 1 = automobile"):
         SCHEMA.class_index(ref)
+
+
+@pytest.mark.parametrize("key", ["attack.source", "data.missing-classes", "strategy.source"])
+def test_a_number_that_could_be_a_label_or_an_index_is_refused(key):
+    def check(value, classes):
+        config = load_config("digits", ["attack.source=0", "attack.target=3", f"{key}={value}"])
+        check_references(config, Schema(tuple(classes), (1,)), attacks=True)
+
+    check("1", "0123")
+    check('"1"', "123")
+    with pytest.raises(FedcoupleError, match=f'{key}: 1 is the label .* write "1" or "2"'):
+        check("1", "123")
+
+
+def test_a_number_that_is_no_index_is_a_label():
+    assert list(map(Schema(("-1", "10"), (1,)).class_index, (-1, 10))) == [0, 1]
 
 
 def test_standardising_agrees_with_scikit_learn():
