@@ -1,6 +1,7 @@
 """The cells of one column of a table, as numbers, dates or category names."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,18 +10,19 @@ from fedcouple.config import Data
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import dates, numerals
 from fedcouple.tasks.classes import Place
-from fedcouple.tasks.task import plain
+from fedcouple.tasks.task import Kind, plain
 
 LABEL_GAPS = frozenset({"?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 # Among labels these could be classes; among numbers they cannot be values.
 _GAPS = LABEL_GAPS | {"", "-", "--", "–", "—", ".", "n.a.", "nat", "none", "missing", "unknown"}
 _GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
-_SAMPLE = 500  # different values that decide a column's kind
+_SAMPLE = 200  # different values that decide a column's kind
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def is_gap(text: str, data: Data) -> bool:
-    return plain(text) in _GAPS or plain(text) in map(plain, data.gaps)
+    name = plain(text)
+    return name in _GAPS or name in map(plain, data.gaps)
 
 
 def mostly_numbers(texts: np.ndarray, data: Data) -> bool:
@@ -32,9 +34,13 @@ def mostly_numbers(texts: np.ndarray, data: Data) -> bool:
 class Cells:
     """Each different text is read once."""
 
-    def __init__(self, name: str, texts: np.ndarray, place: Place, data: Data, mark: str) -> None:
+    def __init__(
+        self, name: str, texts: np.ndarray, place: Place, data: Data, mark: str, declared: Kind | None
+    ) -> None:
         self.name, self.place, self.data = name, place, data
         self.mark = mark  # the file's decimal mark
+        self.declared = declared  # the kind that the settings give the column
+        self._values: dict[tuple[Kind, str], np.ndarray] = {}
         self.codes, self.texts = pd.factorize(texts.astype(object))
         self.counts = np.bincount(self.codes)
 
@@ -42,13 +48,19 @@ class Cells:
         """Where one of `texts` first occurs."""
         return self.place(int((self.codes == text).argmax()))
 
+    @cached_property
     def sample(self) -> np.ndarray:
         """Positions in `texts`, spread over the column and without gaps."""
         spread = range(0, len(self.texts), len(self.texts) // _SAMPLE + 1)
         return np.array([at for at in spread if not is_gap(self.texts[at], self.data)], np.int64)
 
-    def numbers(self, unit: str, lenient: bool) -> np.ndarray:
-        """A value for each row, NaN for a gap. If `lenient`, any other text is a gap too."""
+    def values(self, kind: Kind, unit: str) -> np.ndarray:
+        """A number or a date for each row, NaN for a gap."""
+        if (kind, unit) not in self._values:
+            self._values[kind, unit] = (self._days() if kind == "date" else self._numbers(unit))[self.codes]
+        return self._values[kind, unit]
+
+    def _numbers(self, unit: str) -> np.ndarray:
         mark = self.mark
         values = numerals.parse(self.texts, mark, unit)
 
@@ -60,15 +72,14 @@ class Cells:
                 "the column to data.categories, data.ignore or data.numbers (which takes all text for gaps)"
             )
 
-        if not lenient:
+        if self.declared != "number":
             self._refuse(np.isnan(values), fault)
         huge = np.abs(values) > _LARGEST
         self._refuse(huge, lambda _: "is too large; correct it or add it to data.gaps")
         codes = numerals.parse(np.array(self.data.gaps, object), mark, unit)  # -999 is -999.0 too
-        return np.where(huge | np.isin(values, codes), np.nan, values)[self.codes]
+        return np.where(huge | np.isin(values, codes), np.nan, values)
 
-    def days(self) -> np.ndarray:
-        """A date for each row, NaN for a gap."""
+    def _days(self) -> np.ndarray:
         readings = list(dates.readings(self.texts, self.data.date_order).values())
         fewest = min(np.isnan(days).sum() for days in readings)
         days, *others = (days for days in readings if np.isnan(days).sum() == fewest)
@@ -84,7 +95,7 @@ class Cells:
                 "or add the column to data.categories or data.ignore"
             ),
         )
-        return np.where(pd.Index(self.texts).isin(self.data.gaps), np.nan, days)[self.codes]
+        return np.where(pd.Index(self.texts).isin(self.data.gaps), np.nan, days)
 
     def _refuse(self, suspect: np.ndarray, fault: Callable[[str], str]) -> None:
         for at in np.flatnonzero(suspect).tolist():

@@ -19,55 +19,55 @@ _ID_NAME = re.compile(r"(?i:(^|[\W_]|patient|customer|user|subject)(id|uuid|mrn)
 _SERIAL_NAME = re.compile(r"(^|[\W_])(no|nr|number|key|row)\.?$|^index$", re.IGNORECASE)
 
 
-def fit(cells: Cells, declared: Kind | None) -> Column | str:
-    """How to read the column at every site, or else why it is left out."""
+def fit(cells: Cells, alone: bool) -> Column | str:
+    """How to read the column at every site, or else why it is left out. `alone`: it is the only one."""
+    declared = cells.declared
     if not cells.data.detect and not declared:
         numeric = np.isfinite(numerals.parse(cells.texts, cells.mark)).all()
         declared = "number" if numeric else "category"
-    if len(cells.texts) == 1 and not len(cells.sample()):
+    if len(cells.texts) == 1 and not len(cells.sample):
         return "empty"
-    kind = declared or _detect(cells)
+    unit = _unit(cells)
+    kind = declared or _detect(cells, unit)
     if kind == "category":
         if not declared and len(cells.texts) > max(10, len(cells.codes) / 2):
             return "identifiers or free text"
         return Column(cells.name, kind, _categories(cells, as_spelled=bool(declared)))
-    unit = _unit(cells) if kind == "number" else ""
-    values = _values(cells, kind, unit, declared)
+    unit = unit if kind == "number" else ""
+    values = cells.values(kind, unit)
     gaps = np.isnan(values)
     if gaps.all():
         raise FedcoupleError(f"{cells.place(0)}: the column holds no {kind}; add it to data.ignore")
-    if kind == "number" and not declared and not unit and _identifies(cells.name, values[~gaps]):
+    if kind == "number" and not (declared or unit or alone) and _identifies(cells.name, values[~gaps]):
         return "identifiers"
-    median = SimpleImputer(strategy="median").fit(values[:, None]).statistics_.item()
+    median = float(np.nanmedian(values))
     flagged, origin = bool(gaps.mean() >= FLAGGED_SHARE), origin_of(values[~gaps]).item()
     return Column(cells.name, kind, unit=unit, fill=median, flagged=flagged, origin=origin)
 
 
-def encode(cells: Cells, column: Column, declared: Kind | None) -> tuple[np.ndarray, str]:
+def encode(cells: Cells, column: Column) -> tuple[np.ndarray, str]:
     """The column's features, and how it was read."""
     if column.kind == "category":
         return _one_hot(cells, column)
-    values = _values(cells, column.kind, column.unit, declared)[:, None]
-    imputer = SimpleImputer(strategy="constant", fill_value=column.fill, keep_empty_features=True)
-    features, gaps = imputer.fit_transform(values) - column.origin, np.isnan(values)
+    values = cells.values(column.kind, column.unit)[:, None]
+    gaps = np.isnan(values)
     how = f"{column.kind}s" + (f" in {column.unit}" if column.unit else "")
     if gaps.any():
+        imputer = SimpleImputer(strategy="constant", fill_value=column.fill, keep_empty_features=True)
+        values = imputer.fit_transform(values)
         how += f", {counted(gaps.sum(), 'gap')} filled with the median" + " and flagged" * column.flagged
+    features = values - column.origin
     return np.hstack([features, gaps]) if column.flagged else features, how
 
 
-def _values(cells: Cells, kind: Kind, unit: str, declared: Kind | None) -> np.ndarray:
-    return cells.days() if kind == "date" else cells.numbers(unit, lenient=declared == "number")
-
-
 def _unit(cells: Cells) -> str:
-    numbers = (numerals.read(text, cells.mark) for text in cells.texts[cells.sample()])
+    numbers = (numerals.read(text, cells.mark) for text in cells.texts[cells.sample])
     units = Counter(number[1] for number in numbers if number)
     return max(units, key=units.__getitem__, default="")
 
 
-def _detect(cells: Cells) -> Kind:
-    sample, unit = cells.sample(), _unit(cells)
+def _detect(cells: Cells, unit: str) -> Kind:
+    sample = cells.sample
     texts, counts = cells.texts[sample], cells.counts[sample]
 
     def holds(values: np.ndarray) -> bool:

@@ -55,7 +55,8 @@ def read_sheet(file: Path, label: str) -> Sheet:
     kept = filled & (cells != cells[0]).any(axis=1)
     if not kept.any():
         raise FedcoupleError(f"{file}: there are no rows under the header on line {first}")
-    return Sheet(separator, header, cells[kept, : len(header)], sheet.lines[kept])
+    rows = slice(1, None) if kept[1:].all() else kept  # a slice spares a copy of every cell
+    return Sheet(separator, header, cells[rows, : len(header)], sheet.lines[rows])
 
 
 def _find_header(file: Path, text: TextIO, label: str) -> tuple[int, str, list[str]]:

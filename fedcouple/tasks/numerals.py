@@ -13,7 +13,6 @@ _NUMERAL = re.compile(
     rf"(?=\.?\d)(?P<digits>(\d*|[1-9]\d{{0,2}}({_GROUP_MARK}\d{{3}})+)(\.\d*)?([eE][+-]?\d+)?)"
     rf"\s*(?P<after>[{_SYMBOLS}]|°?[^\W\d_]+(/[^\W\d_]+)?|)(?P<trail>[-)]?)"
 )
-# "3-" stays text: as a grade it is not negative.
 _SIGNS = {"": 1, "+": 1, "-": -1, "−": -1, "()": -1}
 
 
@@ -21,7 +20,8 @@ def read(text: str, mark: str) -> tuple[float, str] | None:
     """The number and its unit, if the text is a number under that decimal mark."""
     found = _NUMERAL.fullmatch(text if mark == "." else text.translate(_SWAP_MARKS))
     sign = _SIGNS.get(found["lead"] + found["sign"] + found["trail"]) if found else None
-    if not found or sign is None:
+    # Ledgers write 3.00- for a debit, but 3- is a grade.
+    if not found or sign is None or (found["trail"] == "-" and "." not in found["digits"]):
         return None
     return sign * float(re.sub(_GROUP_MARK, "", found["digits"])), found["before"] + found["after"]
 

@@ -1,6 +1,7 @@
 """Turns the columns of a CSV file into features and labels."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import classes, columns, limits, numerals
 from fedcouple.tasks.cells import LABEL_GAPS, Cells, mostly_numbers
 from fedcouple.tasks.csvfile import read_sheet
-from fedcouple.tasks.task import Examples, Kind, Schema, Vocabulary, counted, listed, plain
+from fedcouple.tasks.task import Column, Examples, Kind, Schema, Vocabulary, counted, listed, plain
 
 _NAMES_SHOWN = 12  # of columns that were read alike
 
@@ -40,13 +41,14 @@ class Table:
         self._declared = _declared_kinds(data)
         self._read_as: dict[str, list[str]] = defaultdict(list)  # the columns that were read in each way
         self._remarks: list[str] = []
-        self._rows = self._labelled_rows()
+        self._encoded: dict[Column, np.ndarray] = {}
+        self._drop_unlabelled_rows()
 
     @property
     def notes(self) -> list[str]:
         """How the file was read, for the user to check."""
         ways = [f"{listed(names, _NAMES_SHOWN)}: {how}" for how, names in self._read_as.items()]
-        title = f"Read {counted(len(self._rows), 'row')} of {self.where}"
+        title = f"Read {counted(len(self._sheet.lines), 'row')} of {self.where}"
         return [title, *(f"  {line}" for line in (*ways, *self._remarks))]
 
     def schema(self) -> Schema:
@@ -59,19 +61,22 @@ class Table:
         if lone := [label for label, count in Counter(labels).items() if count == 1]:
             line = self._line(labels.index(lone[0]))
             self._remarks.append(f"Classes with one row only, from line {line}: {listed(map(repr, lone))}")
-        fitted = []
-        for name in self._feature_names():
-            column = columns.fit(self._cells(name), self._declared.get(plain(name)))
+        fitted, width, features = [], 0, self._feature_names()
+        for name in features:
+            cells = self._cells(name)
+            column = columns.fit(cells, alone=len(features) == 1)
             if isinstance(column, str):
                 self._read_as[f"left out as {column}"].append(name)
             else:
                 fitted.append(column)
+                width += column.width
+                self._check_size(width)
+                self._encoded[column] = self._encode(cells, column)  # while its cells are parsed
         if not fitted:
             advice = "to keep one, add it to data.numbers or data.categories"
             raise FedcoupleError(
                 "\n".join([f"{self.where}: no column is left to learn from; {advice}", *self.notes[1:]])
             )
-        width = sum(column.width for column in fitted)
         return Schema(names, (width,), label=self._label, columns=tuple(fitted))
 
     def examples(self, schema: Schema) -> Examples:
@@ -79,19 +84,27 @@ class Table:
             raise FedcoupleError(f"{self.where} is a table, but the task's examples have no named columns")
         place = partial(self._place, self._label)
         labels = classes.indices(self._column(self._label).tolist(), schema.classes, place)
-        limits.within(
-            limits.MAX_DECODED_BYTES, 4 * len(labels) * schema.shape[0], "decoded bytes", self.where
-        )
-        blocks = []
-        for column in schema.columns:
-            name = column.name
-            features, how = columns.encode(self._cells(name), column, self._declared.get(plain(name)))
-            self._read_as[how].append(name)
-            blocks.append(features.astype(np.float32, copy=False))
+        self._check_size(schema.shape[0])
+        blocks = [
+            self._encoded.pop(column)
+            if column in self._encoded
+            else self._encode(self._cells(column.name), column)
+            for column in schema.columns
+        ]
         return Examples(np.hstack(blocks), labels)
 
+    def _check_size(self, width: int) -> None:
+        limits.within(
+            limits.MAX_DECODED_BYTES, 4 * len(self._sheet.lines) * width, "decoded bytes", self.where
+        )
+
+    def _encode(self, cells: Cells, column: Column) -> np.ndarray:
+        features, how = columns.encode(cells, column)
+        self._read_as[how].append(column.name)
+        return features.astype(np.float32, copy=False)
+
     def _line(self, row: int) -> int:
-        return int(self._sheet.lines[self._rows[row]])
+        return int(self._sheet.lines[row])
 
     def _place(self, column: str, row: int) -> str:
         return f"{self.where}, line {self._line(row)}, column {column!r}"
@@ -104,15 +117,16 @@ class Table:
         return position
 
     def _column(self, name: str) -> np.ndarray:
-        return self._sheet.cells[:, self._position(name)][self._rows]
+        return self._sheet.cells[:, self._position(name)]
 
     def _cells(self, name: str) -> Cells:
-        return Cells(name, self._column(name), partial(self._place, name), self._data, self._mark)
+        place, declared = partial(self._place, name), self._declared.get(plain(name))
+        return Cells(name, self._column(name), place, self._data, self._mark, declared)
 
-    def _labelled_rows(self) -> np.ndarray:
+    def _drop_unlabelled_rows(self) -> None:
         as_spelled = not self._data.detect or self._declared.get(plain(self._label)) == "category"
         gaps = {"", *map(plain, self._data.gaps), *(() if as_spelled else LABEL_GAPS)}
-        labels = self._sheet.cells[:, self._position(self._label)].tolist()
+        labels = self._column(self._label).tolist()
         found = sorted(label for label in set(labels) if plain(label) in gaps)
         absent = np.fromiter(map(set(found).__contains__, labels), bool, len(labels))
         if absent.all():
@@ -122,7 +136,9 @@ class Table:
                 f"Left out {counted(absent.sum(), 'row')} with no label ({listed(map(repr, found))}), "
                 f"from line {self._sheet.lines[absent.argmax()]}"
             )
-        return np.flatnonzero(~absent)
+            self._sheet = replace(
+                self._sheet, cells=self._sheet.cells[~absent], lines=self._sheet.lines[~absent]
+            )
 
     def _feature_names(self) -> list[str]:
         data = self._data
@@ -148,9 +164,9 @@ class Table:
         doubt = None
         for name in (name for name in self._sheet.header if plain(name) not in skipped):
             column = self._column(name)
-            if not mostly_numbers(column, self._data):
-                continue
             marked = (np.strings.find(column, ".") >= 0) | (np.strings.find(column, ",") >= 0)
+            if not marked.any() or not mostly_numbers(column, self._data):
+                continue
             for row in np.flatnonzero(marked).tolist():
                 text = column[row]
                 readings = numerals.readings(text)

@@ -16,7 +16,7 @@ from fedcouple.errors import FedcoupleError
 
 _ALIASES = {"car": "automobile", "t-shirt": "t-shirt/top", "t-shirt top": "t-shirt/top"}
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_FAR = 1e3  # this many times their range from 0, values have about ten thousand steps of float32 left
+_PRECISION = 1e-4  # the rounding, as a share of a feature's range, that goes unnoticed
 
 Kind = Literal["number", "date", "category"]
 
@@ -142,8 +142,10 @@ def origin_of(values: np.ndarray) -> np.ndarray:
     That is 0, except for values such as time stamps, which differ only in digits that float32 drops.
     """
     axes = (0, *range(2, values.ndim))
-    low, high = (np.asarray(end(axis=axes), np.float64) for end in (values.min, values.max))
-    return np.where((low < high) & (np.abs(low) > _FAR * (high - low)), low, 0.0)
+    sample = values[:: len(values) // 10_000 + 1].astype(np.float64)
+    rounding = np.abs(sample.astype(np.float32) - sample).max(axis=axes)
+    low, span = sample.min(axis=axes), np.ptp(sample, axis=axes)
+    return np.where((span > 0) & (rounding > _PRECISION * span), low, 0.0)
 
 
 def standardised(schema: Schema, inputs: np.ndarray) -> Schema:

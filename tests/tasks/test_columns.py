@@ -83,6 +83,10 @@ def test_time_stamps_keep_their_differences(read, cells):
     assert values / values[1] == pytest.approx(range(60), rel=1e-5)
 
 
+def test_numbers_that_float32_holds_are_left_as_they_are(read):
+    assert read([2025, 2026])[1] == [[2025], [2026]]
+
+
 @pytest.mark.parametrize("form", ["{} EUR", "EUR {}", "${}.00", "{}%", "{}kg", "{} mg/dL"])
 def test_numbers_with_a_unit(read, form):
     assert read(map(form.format, AMOUNTS))[1] == [[amount] for amount in AMOUNTS]
@@ -101,6 +105,7 @@ def test_a_site_with_another_unit_is_refused(table):
         ["$0-$25k", "$25k-$50k", "$50k+"],
         ["0", "1", "2", "3+"],
         ["Android 8.1", "iOS 16.2"],
+        ["1", "2", "1-", "2-"],
         ["36 months", "60 months"],
         ["2010-11", "2011-12", "2012-13"],
         ["", "EU", "NA"],
@@ -155,6 +160,12 @@ def test_identifiers_are_left_out(table, name, cells, kept):
     task = load_task(table(cells, name))
     assert [column.name for column in task.schema.columns] == [name] * kept + ["zero"]
     assert (f"{name}: left out" in "".join(task.notes)) != kept
+
+
+def test_a_tables_only_column_is_no_identifier(csv):
+    assert load_task(
+        csv("x,label\n" + "".join(f"{row},{row // 30}\n" for row in range(60)))
+    ).schema.shape == (1,)
 
 
 def test_a_declared_kind_wins(read):
