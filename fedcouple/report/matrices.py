@@ -1,6 +1,8 @@
-"""The data of the verdict map and of the confusion matrix."""
+"""The data of the verdicts' map and lists, and of the confusion matrix."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from fedcouple.defence.verdicts import Outcome
@@ -10,6 +12,7 @@ from fedcouple.runs.storage import read_json
 
 # For a whole page. Past these the map covers fewer rounds, and gives only the most common reasons.
 MAX_CELLS, MAX_REASON_CHARACTERS = 250_000, 1_500_000
+MAX_ROWS, MAX_SPANS = 2000, 30  # of each list on a whole page, and of each row's rounds
 LET_IN = "let in, though the audit names it"
 KINDS = [*(outcome.value for outcome in Outcome), LET_IN]
 
@@ -29,21 +32,56 @@ def _mapped_lines(record: Record, cells: int) -> list[dict[str, Any]]:
     return record.lines[start : start + fit]
 
 
+def _verdicts(record: Record, line: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each update's client, kind and reason."""
+    # Without a score, a replayed verdict only repeats the reason for an earlier ban.
+    scored = {v.client: v.reason for v in record.audit.replay.get(line["round"], ()) if v.score is not None}
+    for update in line["updates"]:
+        client, kind, reason = update["client"], update["verdict"], update["reason"]
+        if record.is_named(client, line["round"]) and not Outcome(kind).kept_out:
+            kind, reason = LET_IN, scored.get(client) or reason
+        yield client, kind, reason
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    """Such as "1–3, 7"."""
+    spans = [[n for _, n in span] for _, span in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    text = ", ".join(f"{span[0]}–{span[-1]}" if span[1:] else str(span[0]) for span in spans[:MAX_SPANS])
+    return f"{text} and {sum(map(len, spans[MAX_SPANS:])):,} more" if spans[MAX_SPANS:] else text
+
+
+def verdict_lists(record: Record, clients: list[str], share: float) -> dict[str, dict[str, Any]]:
+    """The verdicts that kept an update out, and the others that have something to say.
+
+    A row is a client, the rounds in which it got the same verdict for the same reason, and those two.
+    """
+    rounds: dict[tuple[str, str, str], list[int]] = {}
+    for line in record.lines:
+        for client, kind, reason in _verdicts(record, line):
+            if reason or kind != Outcome.ACCEPTED:
+                rounds.setdefault((client, kind, reason), []).append(line["round"])
+    place, limit = {c: at for at, c in enumerate(clients)}, int(MAX_ROWS * share)
+    lists: dict[str, dict[str, Any]] = {name: {"rows": [], "unlisted": 0} for name in ("kept_out", "let_in")}
+    # Bans come first, so that the limit cuts them last.
+    for key in sorted(rounds, key=lambda key: (key[1] != Outcome.BANNED, place[key[0]])):
+        client, kind, reason = key
+        listed = lists["kept_out" if kind != LET_IN and Outcome(kind).kept_out else "let_in"]
+        if len(listed["rows"]) < limit:
+            listed["rows"].append((client, _spans(rounds[key]), kind, reason))
+        else:
+            listed["unlisted"] += len(rounds[key])
+    return lists
+
+
 def verdict_map(record: Record, clients: list[str], share: float) -> dict[str, Any] | None:
     """For each round, three numbers an update: its client, its kind and its reason."""
     if not clients:
         return None
     lines, place = _mapped_lines(record, int(MAX_CELLS * share)), {c: at for at, c in enumerate(clients)}
-    rounds = []
-    for line in lines:
-        replayed = {v.client: v for v in record.audit.replay.get(line["round"], ()) if v.outcome.kept_out}
-        cells = []
-        for update in line["updates"]:
-            client, kind, reason = update["client"], update["verdict"], update["reason"]
-            if record.is_named(client, line["round"]) and not Outcome(kind).kept_out:
-                kind, reason = LET_IN, replayed[client].reason if client in replayed else reason
-            cells.append((place[client], KINDS.index(kind), reason))
-        rounds.append(cells)
+    rounds = [
+        [(place[client], KINDS.index(kind), reason) for client, kind, reason in _verdicts(record, line)]
+        for line in lines
+    ]
     reasons, room = {"": 0}, MAX_REASON_CHARACTERS * share
     for reason, _ in Counter(cell[2] for cells in rounds for cell in cells if cell[2]).most_common():
         if (room := room - len(reason)) > 0:

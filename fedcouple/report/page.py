@@ -13,8 +13,8 @@ from fedcouple import __version__
 from fedcouple.errors import FedcoupleError
 from fedcouple.report import charts
 from fedcouple.report.audit import counted
-from fedcouple.report.matrices import clients_of, confusion, verdict_map
-from fedcouple.report.record import Record
+from fedcouple.report.matrices import clients_of, confusion, verdict_lists, verdict_map
+from fedcouple.report.record import Record, compared_scores, last_known
 from fedcouple.report.windows import window_views
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.storage import write_atomically
@@ -35,9 +35,11 @@ def _section(record: Record, share: float) -> dict[str, Any]:
     malicious = set(record.truth["malicious"] if record.truth else ())
     return {
         "record": record,
-        "recall": charts.recall_chart(record),
+        "recall": charts.recall_chart(record, charts.WIDE),
+        "narrow_recall": charts.recall_chart(record, charts.NARROW),
         "coupling": charts.coupling_chart(record),
         "epsilon": charts.epsilon_chart(record),
+        "verdicts": verdict_lists(record, clients, share),
         "data": {
             "clients": clients,
             "since": [record.under_attack.get(client) for client in clients],
@@ -49,6 +51,17 @@ def _section(record: Record, share: float) -> dict[str, Any]:
     }
 
 
+def _comparison(records: Sequence[Record]) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": label,
+            "last": [last_known(values) for values in series],
+            "chart": charts.comparison_chart(records, label, series),
+        }
+        for label, series in compared_scores(records).items()
+    ]
+
+
 def _render(records: Sequence[Record]) -> str:
     # `flwr run` bundles this code without its assets, which an installed copy then supplies.
     installed = [Path(entry, "fedcouple", "report", "assets") for entry in sys.path]
@@ -58,12 +71,14 @@ def _render(records: Sequence[Record]) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        extensions=["jinja2.ext.do"],
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters["counted"] = counted
+    environment.filters["score"] = lambda value: "–" if value is None else f"{value:.3f}"
     return environment.get_template("page.html").render(
         sections=[_section(record, 1 / len(records)) for record in records],
-        comparison=charts.comparison_charts(records) if len(records) > 1 else {},
+        comparison=_comparison(records) if len(records) > 1 else [],
         version=__version__,
     )
 

@@ -1,5 +1,6 @@
 """One run as the report sees it: its lines, its audit, and what the attack cost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +13,42 @@ from fedcouple.report.audit import audit
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.lines import detection
 
-MAX_CLASSES_SHOWN = 64
+MAX_CLASSES_SHOWN, MAX_VICTIMS_SHOWN = 64, 3
+TRAINED = 0.9  # of the run's best accuracy: below it, a low score says that the model is young
 
 
 @dataclass(frozen=True)
 class Cost:
-    """A score before the first attack, at its worst since, and at the end."""
+    """A score at the end, and what it can fairly be compared with."""
 
     label: str
-    before: float | None
-    lowest: float
     last: float
+    before: float | None = None  # the last score before the attack
+    lowest: float | None = None  # since the attack began, if that is below both of the above
+    others: float | None = None  # the other classes' mean recall at the end
+
+
+@dataclass
+class Response:
+    """What the run's own strategy did with some updates."""
+
+    sent: int = 0
+    kept_out: int = 0
+    banned: int | None = None  # the round of the first ban
+    last_let_in: int | None = None  # a round
+
+    def add(self, number: int, outcome: Outcome) -> None:
+        self.sent += 1
+        self.kept_out += outcome.kept_out
+        if outcome is Outcome.BANNED:
+            self.banned = self.banned or number
+        if not outcome.kept_out:
+            self.last_let_in = number
+
+
+def last_known(values: np.ndarray) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(known[-1]) if len(known) else None
 
 
 class Record:
@@ -37,6 +63,10 @@ class Record:
         self.recall = np.full((len(recalls), max(map(len, recalls), default=0)), np.nan)
         for row, values in zip(self.recall, recalls, strict=True):
             row[: len(values)] = np.array(values, float)
+        # To each named client from the round in which it began, to all of those, and to every other update.
+        self.responses = {client: Response() for client in self.under_attack}
+        self.to_named, self.to_others = Response(), Response()
+        self._count_responses()
 
     def series(self, *keys: str) -> np.ndarray:
         """A value of each line, by its nested keys. NaN where it is missing."""
@@ -63,7 +93,7 @@ class Record:
         true = self.truth["flips"] if self.truth and self.truth["malicious"] else []
         return list(dict.fromkeys([*found, *((source, target) for source, target in true)]))
 
-    @property
+    @cached_property
     def victims(self) -> list[int]:
         """The flipped classes whose recall is known."""
         sources = dict.fromkeys(source for source, _ in self.flips)
@@ -80,17 +110,45 @@ class Record:
         ranked = dict.fromkeys([*(c for flip in self.flips for c in flip), *weakest, *range(classes)])
         return sorted([c for c in ranked if c < classes][:MAX_CLASSES_SHOWN])
 
+    def recall_of(self, name: str) -> np.ndarray:
+        """By the class's name, since another run may number it differently or lack it."""
+        names = [self.name_of(c) for c in range(self.recall.shape[1])]
+        return self.recall[:, names.index(name)] if name in names else np.full(len(self.lines), np.nan)
+
+    def _before_attack(self, values: np.ndarray) -> float | None:
+        return last_known(values[self.numbers < (self.onset or 0)])
+
+    @property
+    def trained_before_attack(self) -> bool:
+        scores = self.accuracy
+        if np.isnan(scores).all():
+            scores = np.ma.masked_invalid(self.recall).mean(axis=1).filled(np.nan)
+        before = self._before_attack(scores)
+        return before is not None and before >= TRAINED * np.nanmax(scores)
+
+    def _cost(self, label: str, values: np.ndarray, others: float | None = None) -> Cost | None:
+        since = values[self.numbers >= (self.onset or 0)]
+        if (last := last_known(since)) is None:
+            return None
+        before, lowest = self._before_attack(values), float(np.nanmin(since))
+        # A young model's scores are low anyway, so only a lasting fall from them is a cost.
+        if before is None or not (self.trained_before_attack or last < before):
+            return Cost(label, last, others=others)
+        return Cost(label, last, before, lowest if lowest < min(before, last) else None)
+
     @property
     def costs(self) -> list[Cost]:
-        scores = {f"Recall of {self.name_of(c)}": self.recall[:, c] for c in self.victims[:3]}
-        scores |= {"Accuracy": self.accuracy, "Backdoor success rate": self.series("attack_success")}
-        costs, onset = [], self.onset or 0
-        for label, values in scores.items():
-            known = ~np.isnan(values)
-            before, since = values[known & (self.numbers < onset)], values[known & (self.numbers >= onset)]
-            if len(since):
-                costs.append(Cost(label, before[-1] if len(before) else None, since.min(), since[-1]))
-        return costs
+        spared = [last_known(scores) for c, scores in enumerate(self.recall.T) if c not in self.victims]
+        known = [score for score in spared if score is not None]
+        others = float(np.mean(known)) if known else None
+        victims = self.victims[:MAX_VICTIMS_SHOWN]
+        costs = [self._cost(f"Recall of {self.name_of(c)}", self.recall[:, c], others) for c in victims]
+        costs.append(self._cost("Accuracy", self.accuracy))
+        success = self.series("attack_success")
+        if (last := last_known(success)) is not None:
+            before = self._before_attack(success) if self.trained_before_attack else None
+            costs.append(Cost("Backdoor success rate", last, before))
+        return [cost for cost in costs if cost]
 
     @cached_property
     def under_attack(self) -> dict[str, int]:
@@ -101,21 +159,15 @@ class Record:
     def is_named(self, client: str, number: int) -> bool:
         return number >= self.under_attack.get(client, number + 1)
 
-    @cached_property
-    def responses(self) -> dict[str, dict[str, Any]]:
-        """What the run's own strategy did about each named client, from the round in which it began."""
-        responses: dict[str, dict[str, Any]] = {
-            client: {"sent": 0, "kept_out": 0, "banned": None} for client in self.under_attack
-        }
+    def _count_responses(self) -> None:
         for line in self.lines:
             for update in line["updates"]:
-                if self.is_named(update["client"], line["round"]):
-                    response, outcome = responses[update["client"]], Outcome(update["verdict"])
-                    response["sent"] += 1
-                    response["kept_out"] += outcome.kept_out
-                    if outcome is Outcome.BANNED:
-                        response["banned"] = response["banned"] or line["round"]
-        return responses
+                client, number, outcome = update["client"], line["round"], Outcome(update["verdict"])
+                if self.is_named(client, number):
+                    self.responses[client].add(number, outcome)
+                    self.to_named.add(number, outcome)
+                elif outcome is not Outcome.REJECTED:
+                    self.to_others.add(number, outcome)
 
     @cached_property
     def banned(self) -> list[str]:
@@ -152,3 +204,14 @@ class Record:
                 (f"Clients {label}", len(accused & guilty), len(accused - guilty), len(guilty - accused))
             )
         return rows
+
+
+def compared_scores(records: Sequence[Record]) -> dict[str, list[np.ndarray]]:
+    """Each run's recall of the classes that any of them saw flipped, and its accuracy, by label."""
+    victims = list(dict.fromkeys(record.name_of(c) for record in records for c in record.victims))
+    scores = {
+        f"Recall of {name}": [record.recall_of(name) for record in records]
+        for name in victims[:MAX_VICTIMS_SHOWN]
+    }
+    scores["Accuracy"] = [record.accuracy for record in records]
+    return {label: series for label, series in scores.items() if not np.isnan(np.concatenate(series)).all()}

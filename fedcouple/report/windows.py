@@ -5,6 +5,8 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import sklearn.cluster  # noqa: F401  (a library's threads can be limited only once it is loaded)
+from threadpoolctl import threadpool_limits
 
 from fedcouple.coupling.clusters import project, two_means
 from fedcouple.defence.evidence import Evidence
@@ -12,7 +14,7 @@ from fedcouple.defence.watch import WINDOW
 from fedcouple.report.record import Record
 
 # For a whole page: each view costs a KMeans run, and each point some bytes.
-MAX_VIEWS, MAX_POINTS, MAX_WINDOWS = 200, 120_000, 40
+MAX_VIEWS, MAX_POINTS, MAX_WINDOWS = 240, 120_000, 40
 WHOLE = -1  # in place of a class: the whole update
 SCALE = 999  # coordinates and pulls are stored as whole numbers up to this
 
@@ -105,17 +107,17 @@ def window_views(record: Record, clients: Sequence[str], share: float) -> dict[s
     shown = record.classes_shown(total)
     plan, place = _plan(record, shown, share), {client: at for at, client in enumerate(clients)}
     first = next(iter(plan))
-    windows = []
-    for window, rounds in _windows(record):
-        if window in plan:
-            windows.append(
-                {
-                    "opens": window == first,
-                    "rounds": [number for number, evidence in rounds for _ in evidence.clients],
-                    "clients": [place[client] for _, evidence in rounds for client in evidence.clients],
-                    "views": {c: _view(rounds, c) for c in plan[window]},
-                    "pull": _pulls(record, rounds, shown) if shown else None,
-                }
-            )
+    with threadpool_limits(1):  # on so few points, threads only wait for each other
+        windows = [
+            {
+                "opens": window == first,
+                "rounds": [number for number, evidence in rounds for _ in evidence.clients],
+                "clients": [place[client] for _, evidence in rounds for client in evidence.clients],
+                "views": {c: _view(rounds, c) for c in plan[window]},
+                "pull": _pulls(record, rounds, shown) if shown else None,
+            }
+            for window, rounds in _windows(record)
+            if window in plan
+        ]
     classes = [{"index": c, "name": record.name_of(c)} for c in shown]
     return {"classes": classes, "total": total, "opens": plan[first][0], "windows": windows}

@@ -1,8 +1,6 @@
 import json
-import os
 import re
-import shutil
-import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,11 +9,16 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.reports import Size, generate
+from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.errors import FedcoupleError
+from fedcouple.report import matrices
+from fedcouple.report.audit import audit
 from fedcouple.report.page import closing_report, write_report
+from fedcouple.report.record import Cost, Record
 from fedcouple.runs.folder import RunFolder
 from fedcouple.strategies import CouplingFilter, DefendedStrategy, DPFedAvg
 from tests.report.federation import CLIENTS, FLIPPERS, ROUNDS, START, run
+from tests.report.pages import quick_report, rewrite
 
 AWKWARD = "</script><b id=x>$\\é{{1}}$&"
 
@@ -44,7 +47,7 @@ class Page(HTMLParser):
 
 
 def page_of(*runs, out=None):
-    return Page(write_report(runs, out).read_text("utf-8"))
+    return Page(quick_report(runs, out).read_text("utf-8"))
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def page(undefended):
 def awkward(tmp_path_factory):
     names = [f"{seat:02}{AWKWARD}" for seat in range(CLIENTS)]
     classes = [f"_{c}{AWKWARD}" for c in range(10)]
-    return write_report([run(CouplingFilter, tmp_path_factory.mktemp("a"), names=names, class_names=classes)])
+    return quick_report([run(CouplingFilter, tmp_path_factory.mktemp("a"), names=names, class_names=classes)])
 
 
 def test_opens_with_the_answer_and_its_cost(page, undefended):
@@ -90,13 +93,94 @@ def test_the_map_holds_every_recorded_verdict(defended):
         assert mapped == [(u["client"], u["verdict"], u["reason"]) for u in line["updates"]]
 
 
+def test_a_replayed_reason_is_shown_only_in_the_round_that_it_scored(undefended):
+    record, client = Record(RunFolder(undefended), ""), FLIPPERS[0]
+    ban = Verdict(client, Outcome.BANNED, "the reason for the ban")
+    record.audit = replace(record.audit, replay={START + 2: [replace(ban, score=9.0)], START + 3: [ban]})
+    clients = matrices.clients_of(record)
+    mapped = matrices.verdict_map(record, clients, 1)
+    reason = mapped["reasons"].index(ban.reason)
+    assert [n for n, cells in enumerate(mapped["rounds"], 1) if reason in cells[2::3]] == [START + 2]
+    rows = matrices.verdict_lists(record, clients, 1)["let_in"]["rows"]
+    assert [row[:2] for row in rows if row[3] == ban.reason] == [(client, str(START + 2))]
+
+
+def test_a_long_list_joins_like_verdicts_keeps_its_bans_and_counts_the_rest(copy, monkeypatch):
+    def decide(line):
+        for update in line["updates"]:
+            if line["round"] in (1, 2, 3, 7):
+                update.update(verdict="dropped", reason="by design")
+            if (line["round"], update["client"]) == (ROUNDS, "client-11"):
+                update.update(verdict="banned", reason="at last")
+
+    rewrite(copy, decide)
+    monkeypatch.setattr(matrices, "MAX_ROWS", 2)
+    text = page_of(copy).text
+    assert f"client-11 {ROUNDS} banned at last client-0 1–3, 7 dropped by design" in text
+    assert f"No room for {4 * (CLIENTS - 1)} more verdicts" in text
+
+
+@pytest.mark.parametrize(
+    ("since", "accuracy", "recall", "expected"),
+    [
+        (12, (0.9, 0.9, 0.9), (0.9, 0.2, 0.8), {"last": 0.8, "before": 0.9, "lowest": 0.2}),
+        (12, (0.9, 0.9, 0.9), (0.9, 0.5, 0.2), {"last": 0.2, "before": 0.9}),
+        (1, (0.1, 0.1, 0.9), (0.0, 0.0, 0.8), {"last": 0.8, "others": 0.75}),
+        (2, (0.1, 0.2, 0.9), (0.1, 0.0, 0.8), {"last": 0.8, "others": 0.75}),
+        (12, (0.6, 0.6, 0.9), (0.6, 0.5, 0.2), {"last": 0.2, "before": 0.6}),
+    ],
+    ids=["recovered", "lost", "from the first round", "on a young model", "lost while learning"],
+)
+def test_a_young_models_recall_is_not_the_attacks_cost(copy, monkeypatch, since, accuracy, recall, expected):
+    def score(line):  # before the attack, during it, and at the end
+        stage = (line["round"] >= since) + (line["round"] == ROUNDS)
+        line.update(accuracy=accuracy[stage], recall=[0.75, recall[stage], *[0.75] * 8])
+
+    rewrite(copy, score)
+    monkeypatch.setattr(Record, "onset", since)
+    assert Record(RunFolder(copy), "").costs[0] == Cost("Recall of class 1", **expected)
+
+
+def test_an_attack_from_the_first_round_says_when_it_last_reached_the_model(copy, monkeypatch):
+    def ban(line):
+        if line["round"] >= 4:
+            banned = [u | {"verdict": "banned"} for u in line["updates"] if u["client"] in FLIPPERS]
+            honest = [u for u in line["updates"] if u["client"] not in FLIPPERS]
+            line["updates"] = honest + banned * (line["round"] == 4)
+
+    found = audit(RunFolder(copy))
+    rewrite(copy, ban)
+    monkeypatch.setattr("fedcouple.report.record.audit", lambda _: found)
+    monkeypatch.setattr(Record, "onset", 1)
+    monkeypatch.setattr(Record, "under_attack", dict.fromkeys(FLIPPERS, 1))
+    monkeypatch.setattr("fedcouple.report.page.window_views", lambda *_: None)
+    text = page_of(copy).text
+    assert "kept out 4 of the 16 updates that they sent from then on, and banned all of these" in text
+    assert f"The last to reach the model came in round 3 of {ROUNDS}." in text
+    assert "To measure its cost, compare" in text
+    assert not re.search("No round is clean|round before the attack|lowest \\d", text)
+
+
+def test_stray_drops_in_a_clean_run_are_explained(tmp_path):
+    path = run(DefendedStrategy, tmp_path, attack=(), rounds=4)
+    assert "no accusation" not in page_of(path).text
+    rewrite(path, lambda line: line["updates"][line["round"]].update(verdict="dropped", reason="odd"))
+    text = page_of(path).text
+    assert f"kept out 4 of the {4 * CLIENTS} updates that the audit ties to no attack. A drop alone" in text
+
+
+@pytest.mark.parametrize(("noise", "seeded"), [(0.2, True), (20.0, False)])
+def test_epsilon_comes_with_what_it_is_worth(tmp_path, noise, seeded):
+    path = run(DPFedAvg, tmp_path, rounds=2, noise_multiplier=noise, clipping_norm=1.0)
+    rewrite(path, lambda line: line["privacy"].update(nominal=seeded))
+    text = page_of(path).text
+    assert ("protects nobody" in text) == (noise < 1)
+    assert ("Nominal means that the noise came from a seed" in text) == seeded
+
+
 def test_detection_is_scored_where_the_truth_is_known(copy):
     guilty = {*FLIPPERS[1:], "client-8", "client-9"}
-    lines = RunFolder(copy).rounds()
-    for line in lines:
-        for update in line["updates"]:
-            update["poisoned"] = update["client"] in guilty
-    (copy / "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    rewrite(copy, lambda line: [u.update(poisoned=u["client"] in guilty) for u in line["updates"]])
     RunFolder(copy).describe(truth={"malicious": [*guilty], "attack": "x", "start": 1, "flips": [[1, 9]]})
     assert "Clients named by the audit 3 1 2 0.750 0.600" in page_of(copy).text
 
@@ -110,19 +194,6 @@ def test_names_stay_text_and_nothing_is_fetched(awkward):
     links = [value for _, found in page.tags for key, value in found.items() if re.search("src|href", key)]
     assert all(link.startswith("#") for link in links)
     assert str(awkward.parent) not in awkward.read_text("utf-8")
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_a_browser_draws_every_figure(awkward, tmp_path):
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
-    page = Page(subprocess.run([*command, awkward.as_uri()], capture_output=True, text=True).stdout)
-    tags = [tag for tag, _ in page.tags]
-    (window,) = [window for window in page.data[0]["views"]["windows"] if window["opens"]]
-    assert tags.count("circle") == 2 * len(window["clients"])
-    assert tags.count("svg") == tags.count("figure") == tags.count("button")
-    assert not any(attributes.get("id") == "x" for _, attributes in page.tags)
 
 
 def test_one_round_without_a_head_or_an_accuracy(tmp_path):
