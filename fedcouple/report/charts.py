@@ -133,17 +133,19 @@ def epsilon_chart(record: Record) -> Markup | None:
     epsilon = record.series("privacy", "epsilon")
     if np.isnan(epsilon).all():
         return None
-    axes = _axes("ε", record.audit.rounds)
+    axes = _axes("Nominal ε" if record.privacy and record.privacy["nominal"] else "ε", record.audit.rounds)
     _draw(axes, record.numbers, epsilon, color=BLUE)
     axes.set_ylim(bottom=0)
     return _svg(axes)
 
 
-def _palette(record: Record) -> tuple[str, ...]:
-    if not record.audit.attacks:
+def _palette(record: Record) -> tuple[str, str, str]:
+    kept_out, let_in = record.to_named.kept_out, record.to_named.sent - record.to_named.kept_out
+    if record.truth:  # an attack that the audit missed is no clean run
+        _, kept_out, _, let_in = record.detection[0]
+    if not kept_out + let_in:
         return UNATTACKED
-    response = record.to_named
-    return DEFENDED if 2 * response.kept_out >= response.sent or record.banned else POISONED
+    return DEFENDED if kept_out >= let_in or record.banned else POISONED
 
 
 @mpl.rc_context(STYLE)

@@ -178,7 +178,7 @@ class Record:
     def privacy(self) -> dict[str, Any] | None:
         return self.lines[-1].get("privacy") if self.lines else None
 
-    @property
+    @cached_property
     def detection(self) -> list[tuple[str, int, int, int]]:
         """Where the truth is known: what was decided, and its true, false and missed accusations."""
         if not self.truth:

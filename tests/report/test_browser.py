@@ -16,7 +16,7 @@ from fedcouple.strategies import CouplingFilter, DefendedStrategy
 from tests.report.federation import CLIENTS, START, run
 from tests.report.pages import quick_report, rewrite
 
-PHONE, TABLET, DESK = 390, 841, 1280
+PHONE, TABLET, DESK = 390, 841, 1280  # the second is the narrowest that still has the wide layout
 FLAGS = ("gpu", "quic", "background-networking", "component-update", "sync")
 AWKWARD = "</script><b id=x>$\\é{{1}}$&\x07 of the northern teaching hospital"
 SVG = "{http://www.w3.org/2000/svg}"
@@ -112,9 +112,9 @@ def saved(page, figure):
 
 @pytest.mark.parametrize("report", ["compared", "awkward", "crowded"])
 def test_text_is_legible_at_every_width(visit, request, report):
-    page = visit(request.getfixturevalue(report), PHONE)
+    page = visit(request.getfixturevalue(report))
     page.locator("details").evaluate_all("(lists) => lists.forEach((list) => (list.open = true))")
-    for width in (PHONE, TABLET, DESK, PHONE):
+    for width in (DESK, TABLET, PHONE):
         page.set_viewport_size({"width": width, "height": 800})
         for holder in page.locator("[data-draw=map]").all():
             expect(holder.locator("svg")).to_have_attribute(

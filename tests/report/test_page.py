@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.reports import Size, generate
 from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.errors import FedcoupleError
-from fedcouple.report import matrices
+from fedcouple.report import charts, matrices
 from fedcouple.report.audit import audit
 from fedcouple.report.page import closing_report, write_report
 from fedcouple.report.record import Cost, Record
@@ -183,6 +183,19 @@ def test_detection_is_scored_where_the_truth_is_known(copy):
     rewrite(copy, lambda line: [u.update(poisoned=u["client"] in guilty) for u in line["updates"]])
     RunFolder(copy).describe(truth={"malicious": [*guilty], "attack": "x", "start": 1, "flips": [[1, 9]]})
     assert "Clients named by the audit 3 1 2 0.750 0.600" in page_of(copy).text
+
+
+def test_a_run_whose_attack_the_audit_missed_is_not_drawn_as_clean(tmp_path):
+    path = run(DefendedStrategy, tmp_path, attack=(), rounds=2)
+
+    def is_red():
+        record = Record(RunFolder(path), "run")
+        return charts.RED in charts.comparison_chart([record], "Accuracy", [record.accuracy])
+
+    assert not is_red()
+    rewrite(path, lambda line: [u.update(poisoned=u["client"] in FLIPPERS) for u in line["updates"]])
+    RunFolder(path).describe(truth={"malicious": FLIPPERS, "attack": "x", "start": 1, "flips": [[1, 9]]})
+    assert is_red()
 
 
 def test_names_stay_text_and_nothing_is_fetched(awkward):
