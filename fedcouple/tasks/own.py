@@ -13,7 +13,7 @@ from fedcouple.tasks.holdout import hold_out
 from fedcouple.tasks.task import Examples, Schema, Task, standardised
 
 DEFAULT_LABEL = "label"
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _LAYOUTS = "a folder of class folders (CLASS/IMAGE), an .npz file or a CSV file"
 
 
@@ -70,7 +70,7 @@ def _parts(data: Data, path: Path | None, label: str) -> Sequence[Part]:
         return parts
     if path.suffix.lower() == ".npz":
         return arrays.read_npz(path)
-    if path.suffix.lower() in _TABLE_SUFFIXES:
+    if path.suffix.lower() in TABLE_SUFFIXES:
         from fedcouple.tasks.tables import Table  # pandas is slow to import
 
         return [Table(path, label, data)]
