@@ -21,6 +21,8 @@ FLAGS = ("gpu", "quic", "background-networking", "component-update", "sync")
 AWKWARD = "</script><b id=x>$\\é{{1}}$&\x07 of the northern teaching hospital"
 SVG = "{http://www.w3.org/2000/svg}"
 
+REDRAWN = """() => [...document.querySelectorAll("[data-draw=map]")].every(
+  (holder) => holder.firstChild.width.baseVal.value === holder.clientWidth)"""
 # Each label's size on screen, and whether it lies within its figure.
 LABELS = """(texts) => texts.filter((text) => text.getClientRects().length).map((text) => {
   const box = text.getBoundingClientRect(), svg = text.closest("svg").getBoundingClientRect();
@@ -96,6 +98,10 @@ def crowded(browser, tmp_path_factory):
     return quick_report([generate(tmp_path_factory.mktemp("crowded"), Size(200, 40, 5, 40)).path])
 
 
+def settle(page):
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+
 def menus_of(run):
     return [menu.locator(":checked").inner_text() for menu in run.locator("select").all()]
 
@@ -116,10 +122,7 @@ def test_text_is_legible_at_every_width(visit, request, report):
     page.locator("details").evaluate_all("(lists) => lists.forEach((list) => (list.open = true))")
     for width in (DESK, TABLET, PHONE):
         page.set_viewport_size({"width": width, "height": 800})
-        for holder in page.locator("[data-draw=map]").all():
-            expect(holder.locator("svg")).to_have_attribute(
-                "width", str(holder.evaluate("e => e.clientWidth"))
-            )
+        page.wait_for_function(REDRAWN)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("figure svg:visible").count() == page.locator("figure").count()
         labels = page.locator("svg text").evaluate_all(LABELS)
@@ -180,7 +183,7 @@ def test_a_tap_on_a_cell_shows_its_verdict_within_the_screen(visit, compared, de
     frame = page.locator("#run-3 [data-draw=map] rect[fill=none]")
     frame.scroll_into_view_if_needed()
     box, lines = frame.bounding_box(), RunFolder(defended).rounds()
-    page.wait_for_timeout(100)  # for the scroll's event, which hides a tip
+    settle(page)  # the scroll's event would hide the tip
     page.touchscreen.tap(box["x"] + box["width"] * (START - 0.5) / len(lines), box["y"] + 5)
     (update,) = [update for update in lines[START - 1]["updates"] if update["client"] == "client-0"]
     tip = page.locator("#tip")
@@ -203,7 +206,7 @@ def test_back_returns_to_the_chosen_menus_and_their_figures(visit, compared, awk
     page.goto(awkward.as_uri())
     for _ in ("from another page", "from a link within the page"):
         page.go_back()
-        page.wait_for_timeout(100)  # a browser restores a form after the page has loaded
+        settle(page)  # a browser restores a form after the page has loaded
         assert (menus_of(run), views_of(run)) == chosen
 
 
