@@ -1,18 +1,19 @@
 """The data of the verdicts' map and lists, and of the confusion matrix."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
+from textwrap import shorten
 from typing import Any
 
 from fedcouple.defence.verdicts import Outcome
 from fedcouple.report.attacks import by_name
 from fedcouple.report.record import Record
+from fedcouple.runs.gaps import spans
 from fedcouple.runs.storage import read_json
 
 # For a whole page. Past these the map covers fewer rounds, and gives only the most common reasons.
 MAX_CELLS, MAX_REASON_CHARACTERS = 250_000, 1_500_000
-MAX_ROWS, MAX_SPANS = 2000, 30  # of each list on a whole page, and of each row's rounds
+MAX_ROWS, MAX_SPANS_CHARACTERS = 2000, 200  # of each list on a whole page, and of each row's rounds
 LET_IN = "let in, though the audit names it"
 KINDS = [*(outcome.value for outcome in Outcome), LET_IN]
 
@@ -21,6 +22,7 @@ def clients_of(record: Record) -> list[str]:
     """The named first, then any other true attackers, then the rest."""
     malicious = set(record.truth["malicious"] if record.truth else ())
     seen = {update["client"] for line in record.lines for update in line["updates"]}
+    seen |= {verdict.client for verdicts in record.audit.replay.values() for verdict in verdicts}
     return sorted(seen, key=lambda c: (c not in record.under_attack, c not in malicious, by_name(c)))
 
 
@@ -43,13 +45,6 @@ def _verdicts(record: Record, line: dict[str, Any]) -> Iterator[tuple[str, str, 
         yield client, kind, reason
 
 
-def _spans(numbers: Sequence[int]) -> str:
-    """Such as "1–3, 7"."""
-    spans = [[n for _, n in span] for _, span in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{span[0]}–{span[-1]}" if span[1:] else str(span[0]) for span in spans[:MAX_SPANS])
-    return f"{text} and {sum(map(len, spans[MAX_SPANS:])):,} more" if spans[MAX_SPANS:] else text
-
-
 def verdict_lists(record: Record, clients: list[str], share: float) -> dict[str, dict[str, Any]]:
     """The verdicts that kept an update out, and the others that have something to say.
 
@@ -67,7 +62,7 @@ def verdict_lists(record: Record, clients: list[str], share: float) -> dict[str,
         client, kind, reason = key
         listed = lists["kept_out" if kind != LET_IN and Outcome(kind).kept_out else "let_in"]
         if len(listed["rows"]) < limit:
-            listed["rows"].append((client, _spans(rounds[key]), kind, reason))
+            listed["rows"].append((client, shorten(spans(rounds[key]), MAX_SPANS_CHARACTERS), kind, reason))
         else:
             listed["unlisted"] += len(rounds[key])
     return lists
@@ -75,19 +70,20 @@ def verdict_lists(record: Record, clients: list[str], share: float) -> dict[str,
 
 def verdict_map(record: Record, clients: list[str], share: float) -> dict[str, Any] | None:
     """For each round, three numbers an update: its client, its kind and its reason."""
-    if not clients:
+    if not (clients and record.lines):
         return None
     lines, place = _mapped_lines(record, int(MAX_CELLS * share)), {c: at for at, c in enumerate(clients)}
-    rounds = [
-        [(place[client], KINDS.index(kind), reason) for client, kind, reason in _verdicts(record, line)]
-        for line in lines
-    ]
+    first = lines[0]["round"]
+    rounds: list[list[tuple[int, int, str]]] = [[] for _ in range(first, lines[-1]["round"] + 1)]
+    for line in lines:  # a round whose line is lost stays blank
+        cells = [(place[client], KINDS.index(kind), why) for client, kind, why in _verdicts(record, line)]
+        rounds[line["round"] - first] = cells
     reasons, room = {"": 0}, MAX_REASON_CHARACTERS * share
     for reason, _ in Counter(cell[2] for cells in rounds for cell in cells if cell[2]).most_common():
         if (room := room - len(reason)) > 0:
             reasons[reason] = len(reasons)
     return {
-        "first": lines[0]["round"],
+        "first": first,
         "kinds": KINDS,
         "reasons": list(reasons),
         "rounds": [

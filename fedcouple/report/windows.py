@@ -93,9 +93,14 @@ def _pulls(record: Record, rounds: _Rounds, shown: list[int]) -> dict[str, Any]:
     }
 
 
+def _replayed(record: Record) -> Iterator[tuple[int, Evidence]]:
+    replay = record.audit.replay
+    evidence = record.folder.evidence(since=min(replay), until=max(replay), skip_damaged=True)
+    return (entry for entry in evidence if entry[0] in replay)
+
+
 def _windows(record: Record) -> Iterator[tuple[int, _Rounds]]:
-    evidence = record.folder.evidence(until=max(record.audit.replay))
-    for window, rounds in groupby(evidence, key=lambda entry: _window_of(record, entry[0])):
+    for window, rounds in groupby(_replayed(record), key=lambda entry: _window_of(record, entry[0])):
         yield window, list(rounds)
 
 
@@ -103,7 +108,7 @@ def window_views(record: Record, clients: Sequence[str], share: float) -> dict[s
     """`share` is this run's part of the page. Clients are given by their place in `clients`."""
     if not record.audit.replay:
         return None
-    total = next(record.folder.evidence())[1].classes
+    total = next(_replayed(record))[1].classes
     shown = record.classes_shown(total)
     plan, place = _plan(record, shown, share), {client: at for at, client in enumerate(clients)}
     first = next(iter(plan))

@@ -156,7 +156,7 @@ def dropping(browser, tmp_path_factory):
 @pytest.mark.parametrize("reader", ["keyboard", "touch", "print"])
 def test_every_drop_and_ban_can_be_read_without_a_mouse(visit, dropping, reader):
     expected = {
-        (update["client"], str(line["round"]), update["verdict"], update["reason"])
+        (update["client"], f"round {line['round']}", update["verdict"], update["reason"])
         for line in RunFolder(dropping.parent).rounds()
         for update in line["updates"]
     }

@@ -102,7 +102,7 @@ def test_a_replayed_reason_is_shown_only_in_the_round_that_it_scored(undefended)
     reason = mapped["reasons"].index(ban.reason)
     assert [n for n, cells in enumerate(mapped["rounds"], 1) if reason in cells[2::3]] == [START + 2]
     rows = matrices.verdict_lists(record, clients, 1)["let_in"]["rows"]
-    assert [row[:2] for row in rows if row[3] == ban.reason] == [(client, str(START + 2))]
+    assert [row[:2] for row in rows if row[3] == ban.reason] == [(client, f"round {START + 2}")]
 
 
 def test_a_long_list_joins_like_verdicts_keeps_its_bans_and_counts_the_rest(copy, monkeypatch):
@@ -116,7 +116,7 @@ def test_a_long_list_joins_like_verdicts_keeps_its_bans_and_counts_the_rest(copy
     rewrite(copy, decide)
     monkeypatch.setattr(matrices, "MAX_ROWS", 2)
     text = page_of(copy).text
-    assert f"client-11 {ROUNDS} banned at last client-0 1–3, 7 dropped by design" in text
+    assert f"client-11 round {ROUNDS} banned at last client-0 rounds 1–3, 7 dropped by design" in text
     assert f"No room for {4 * (CLIENTS - 1)} more verdicts" in text
 
 
@@ -248,7 +248,20 @@ def test_bad_arguments_name_their_cause(undefended, defended, tmp_path):
             write_report(runs, out)
 
 
-def test_a_failed_closing_report_is_only_a_warning(copy, caplog):
-    RunFolder(copy).file_of("evidence", 3).write_bytes(b"cut off")
-    assert closing_report(copy) is None
-    assert "000003.safetensors" in caplog.text
+@pytest.mark.parametrize("kept", [[1, 2, 5, 6], []], ids=["some lines", "no line"])
+def test_lost_lines_and_damaged_evidence_move_no_other_round(copy, monkeypatch, kept):
+    folder = RunFolder(copy)
+    found, lines = audit(folder), [line for line in folder.rounds() if line["round"] in kept]
+    found = replace(found, replay={number: found.replay[number] for number in found.replay if number != 8})
+    monkeypatch.setattr("fedcouple.report.record.audit", lambda _: found)
+    (copy / "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    folder.file_of("evidence", 8).write_bytes(b"cut off")
+    (data,) = Page(quick_report([copy], views=4).read_text("utf-8")).data
+    columns = data["map"]["rounds"] if kept else []
+    assert [number for number, cells in enumerate(columns, 1) if cells] == kept
+    assert sorted(set(data["views"]["windows"][0]["rounds"])) == [7, 9, 10, 11]
+
+
+def test_a_failed_closing_report_is_only_a_warning(tmp_path, caplog):
+    assert closing_report(tmp_path) is None
+    assert "not a run folder" in caplog.text
