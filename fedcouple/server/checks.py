@@ -10,12 +10,13 @@ from fedcouple.runs.folder import RunFolder
 from fedcouple.scenario.truth import ATTACKS, FLIP, Scenario
 from fedcouple.server.catalogue import build_strategy, is_private
 from fedcouple.settings import Flat, flatten, parse_overrides, read_source, validate
-from fedcouple.tasks.loading import shared_task
+from fedcouple.tasks.loading import OWN_FILES, shared_task
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Schema
 
-# Up to version 0.2 these had defaults, which a run's config.toml did not show.
-_UNRECORDED = {"strategy.noise-multiplier": 0.5, "strategy.clipping-norm": 0.1}
+# What version 0.2 did where a run's config.toml does not say.
+_FORMER_NOISE = {"strategy.noise-multiplier": 0.5, "strategy.clipping-norm": 0.1}
+_FORMER_READING = {"data.detect": False}
 
 
 def checked_config(
@@ -24,23 +25,28 @@ def checked_config(
     """`resumed` is the folder of the run that these settings are to continue."""
     changes, malformed = parse_overrides(overrides)
     flat, file = read_source(source) | changes, Path(source)
-    run = resumed or (
-        file.parent if file.name == "config.toml" and file.with_name("run.json").exists() else None
-    )
-    if run and is_private(validate(flat)[0].strategy):
-        flat = _unrecorded(flatten(RunFolder(run).recorded_settings())) | flat
+    is_a_runs_own = file.name == "config.toml" and file.with_name("run.json").exists()
+    if resumed or is_a_runs_own:
+        # The command that began a run under former defaults must go on working for that run.
+        recorded = _recorded(RunFolder(resumed or file.parent))
+        flat = {key: recorded[key] for key in _former_defaults(flat) if key in recorded} | flat
     return checked(flat, malformed, simulated=simulated)
 
 
-def _unrecorded(recorded: Flat) -> Flat:
-    private = is_private(validate(recorded)[0].strategy)
-    return {key: value for key, value in _UNRECORDED.items() if private and key not in recorded}
+def _former_defaults(flat: Flat) -> Flat:
+    config = validate(flat)[0]
+    noise = _FORMER_NOISE if is_private(config.strategy) else {}
+    return noise | (_FORMER_READING if config.data.name == OWN_FILES else {})
+
+
+def _recorded(folder: RunFolder) -> Flat:
+    flat = flatten(folder.recorded_settings())
+    return _former_defaults(flat) | flat
 
 
 def recorded_config(folder: RunFolder) -> Config:
-    """The settings of a run, with the defaults of any that have been added since."""
-    recorded = flatten(folder.recorded_settings())
-    config, bad = validate(recorded | _unrecorded(recorded))
+    """The settings of a run, with values for any that have been added since."""
+    config, bad = validate(_recorded(folder))
     if bad:
         raise SettingsError(f"in {folder.path}, {problem}" for problem in bad.values())
     return config

@@ -1,9 +1,11 @@
-"""Run folders exactly as released versions wrote them."""
+"""Run folders exactly as released versions wrote them, apart from the path of a table."""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from fedcouple.defence.privacy import Privacy
 from fedcouple.errors import FedcoupleError
@@ -64,7 +66,9 @@ def test_a_run_with_the_former_privacy_defaults_resumes_with_them(released, by_i
             "attack.malicious=0",
             "strategy.name=dp-fedavg",
         ]
-        config = checked_config("digits", [*first, "federation.rounds=3"], resumed=path)
+        for _ in range(2):  # the first resume writes the values into the folder
+            config = checked_config("digits", [*first, "federation.rounds=3"], resumed=path)
+            prepare(config, path, resume=True)
     run_all([prepare(config, path, resume=True)])
     run = RunFolder(path)
     assert run.settings()["strategy"] == {"name": "dp-fedavg", "noise-multiplier": 0.5, "clipping-norm": 0.1}
@@ -80,6 +84,17 @@ def test_a_deployment_resumes_only_as_one_and_pays_for_a_model_it_may_have_sent(
         prepare(config, path, resume=True)
     run_deployed(prepare(config, path, resume=True, simulated=False))
     assert RunFolder(path).summary()["privacy"]["epsilon"] == epsilon_after(charged, 2.0)
+
+
+def test_a_table_goes_on_being_read_as_its_run_first_read_it(released):
+    """It has an identifier, and a class called NA."""
+    path = released("0.2.0-table")
+    file = path / "config.toml"
+    file.write_text(file.read_text().replace("table.csv", str((path / "table.csv").resolve())))
+    run_all([prepare(checked_config(str(file), ["federation.rounds=3"]), path, resume=True)])
+    resumed = load_file(path / "model.safetensors")
+    for name, values in load_file(path / "unbroken-round-3.safetensors").items():
+        np.testing.assert_allclose(resumed[name], values, atol=1e-5)
 
 
 def test_no_cut_of_a_released_config_changes_the_settings_in_silence(released):
