@@ -1,6 +1,7 @@
 """One round of defence: clip and noise, check for coupling, screen, aggregate."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedcouple.defence.layout import Layout
 from fedcouple.defence.privacy import Guarantee, NoisedUpdates, Privacy
 from fedcouple.defence.rules.base import Aggregate, Mean, Round, Rule, shares
 from fedcouple.defence.screening.screen import Screen
-from fedcouple.defence.updates import Updates
+from fedcouple.defence.updates import Updates, low_median
 from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.defence.watch import Coupling, CouplingWatch
 from fedcouple.defence.weights import WeightBound
@@ -31,7 +32,32 @@ class RoundResult:
     notices: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Screened:
+    """A round before it is aggregated. Arrays have one entry for each update."""
+
+    result: RoundResult  # its verdicts have no weight yet
+    weights: np.ndarray  # the bounded numbers of examples; 0 keeps an update out
+    shrinks: np.ndarray  # the factors that bring the norms within the bound
+    capped: np.ndarray  # whether the claimed number of examples was cut
+
+    def settle(self, coefficients: np.ndarray, rule_reason: str = "") -> RoundResult:
+        """The account of the round, given each update's coefficient in the step."""
+        verdicts = []
+        for verdict, share, capped in zip(self.result.verdicts, coefficients, self.capped, strict=True):
+            outcome, reason = verdict.outcome, verdict.reason
+            if not outcome.kept_out and share == 0:
+                outcome, reason = Outcome.DROPPED, rule_reason
+            elif outcome is Outcome.ACCEPTED and capped:
+                outcome = Outcome.DOWN_WEIGHTED
+                reason = reason or "claims far more examples than the median client"
+            verdicts.append(replace(verdict, outcome=outcome, reason=reason, weight=float(share)))
+        return replace(self.result, verdicts=verdicts)
+
+
 class Pipeline:
+    """The stages of a round, and what they remember from one round to the next."""
+
     def __init__(
         self,
         rule: Rule,
@@ -45,7 +71,10 @@ class Pipeline:
         self.output_layer, self.seed = output_layer, seed
         self.watch, self.weight_bound = CouplingWatch(), WeightBound()
         self._selects = screen is not None or not isinstance(rule, Mean)
-        if privacy and privacy.noise_on == "aggregate" and self._selects:
+        self._on_aggregate = privacy is not None and privacy.noise_on == "aggregate"
+        self._evidence_shape: list[int] | None = None
+        self._blank_screen = deepcopy(screen.state()) if screen else {}
+        if privacy and self._on_aggregate and self._selects:
             privacy.void("updates are chosen by their content before the noise is added to their aggregate")
 
     def fit(self, layout: Layout) -> None:
@@ -59,7 +88,14 @@ class Pipeline:
         self.observer = Observer(layout, head)
 
     def run(
-        self, number: int, updates: Updates, claims: Sequence[float], *, seats: int, population: int
+        self,
+        number: int,
+        updates: Updates,
+        claims: Sequence[float],
+        *,
+        seats: int,
+        population: int,
+        comparable: bool = True,
     ) -> tuple[dict[str, np.ndarray] | None, RoundResult]:
         """The next model, or None to keep the present one, and the account of the round."""
         privacy, rng = self.privacy, stream(self.seed, "defence", number)
@@ -68,31 +104,19 @@ class Pipeline:
         seen: Updates | NoisedUpdates = updates
         if privacy:
             privacy.charge(seeded=self.seed is not None)
-            # The true sizes and norms are private, and a bound on influence needs equal weights.
-            weights, norms = np.ones(len(updates)), np.full(len(updates), privacy.clipping_norm)
-            if privacy.noise_on == "update":
+            if not self._on_aggregate:
                 seen = NoisedUpdates(updates, privacy.clips(updates), privacy.deviation, rng)
                 if not isinstance(self.rule, Mean):
                     seen = updates = seen.whole()
-        else:
-            weights, norms = self.weight_bound.bound(updates.clients, claims), updates.norms
+        screened = self.examine(number, seen, claims, population=population, comparable=comparable)
 
-        on_aggregate = privacy is not None and privacy.noise_on == "aggregate"
-        evidence = coupling = None
-        if self._selects or not on_aggregate:
-            evidence = self.observer.observe(seen, norms, population)
-            coupling = self.watch.check(evidence)
-        verdicts = [Verdict(client) for client in updates.clients]
-        shrinks = np.ones(len(updates))
-        if self.screen and evidence:
-            verdicts, shrinks = self.screen.judge(number, evidence)
-
-        bounds = shrinks * privacy.clips(updates) if privacy and on_aggregate else shrinks
+        shrinks = screened.shrinks
+        bounds = shrinks * privacy.clips(updates) if privacy and self._on_aggregate else shrinks
         given = updates.scaled(bounds) if self.rule.makes_step else updates
-        aggregate = self._aggregate(number, given, weights * [v.weight for v in verdicts], rng)
+        aggregate = self._aggregate(number, given, screened.weights, rng)
         coefficients = aggregate.coefficients * shrinks
         step = aggregate.step
-        if privacy and on_aggregate:
+        if privacy and self._on_aggregate:
             used = int(np.count_nonzero(coefficients))
             # Divided by the seats, not the replies, so that drop-outs cannot enlarge one client's part.
             divisor = max(used if self._selects else seats, 1)
@@ -104,18 +128,52 @@ class Pipeline:
             step = seen.combine(coefficients)
 
         model = self._next_model(updates, step, coefficients != 0) if coefficients.any() else None
-        capped = weights < claims if not privacy else np.zeros(len(updates), bool)
-        return model, RoundResult(
-            number,
-            [
-                _final(verdict, float(share), aggregate.reason, bool(was_capped))
-                for verdict, share, was_capped in zip(verdicts, coefficients, capped, strict=True)
-            ],
-            coupling,
-            evidence,
-            privacy.guarantee() if privacy else None,
-            (aggregate.notice,) if aggregate.notice else (),
-        )
+        result = screened.settle(coefficients, aggregate.reason)
+        return model, replace(result, notices=(aggregate.notice,)) if aggregate.notice else result
+
+    def examine(
+        self,
+        number: int,
+        updates: Updates | NoisedUpdates,
+        claims: Sequence[float],
+        *,
+        population: int,
+        comparable: bool = True,
+    ) -> Screened:
+        """The stages before aggregation. Models that share no starting point are not `comparable`."""
+        clients, privacy = updates.clients, self.privacy
+        if privacy:
+            # The true sizes and norms are private, and a bound on influence needs equal weights.
+            weights, norms = np.ones(len(clients)), np.full(len(clients), privacy.clipping_norm)
+            capped = np.zeros(len(clients), bool)
+        else:
+            assert isinstance(updates, Updates)
+            weights, norms = self.weight_bound.bound(clients, claims), updates.norms
+            capped = weights < claims
+
+        evidence = coupling = None
+        if comparable and (self._selects or not self._on_aggregate):
+            evidence = self.observer.observe(updates, norms, population)
+            self._forget_another_model(evidence)
+            coupling = self.watch.check(evidence)
+        if self.screen and evidence:
+            verdicts, shrinks = self.screen.judge(number, evidence)
+            weights = weights * [0 if v.outcome.kept_out else v.factor for v in verdicts]
+        else:
+            verdicts, shrinks = [Verdict(client) for client in clients], np.ones(len(clients))
+        result = RoundResult(number, verdicts, coupling, evidence, privacy.guarantee() if privacy else None)
+        return Screened(result, weights, shrinks, capped)
+
+    def _forget_another_model(self, evidence: Evidence) -> None:
+        """Evidence on a model with other layers or classes cannot be compared. Bans stand."""
+        shape = [evidence.layer_norms.shape[1], *evidence.row_sketches.shape[1:]]
+        if self._evidence_shape not in (None, shape):
+            self.watch = CouplingWatch()
+            if self.screen:
+                banned = dict(self.screen.banned)
+                self.screen.restore(deepcopy(self._blank_screen))
+                self.screen.banned.update(banned)
+        self._evidence_shape = shape
 
     def _aggregate(
         self, number: int, updates: Updates, weights: np.ndarray, rng: np.random.Generator
@@ -146,7 +204,7 @@ class Pipeline:
                 values = base[name]  # a counter would give away a client's size, and cannot be noised
             else:
                 reported = [model[name] for model, use in zip(updates.models, used, strict=True) if use]
-                values = np.sort(reported, axis=0)[(len(reported) - 1) // 2]
+                values = low_median(reported)
             model[name] = values.astype(dtype, copy=False).reshape(layout.shapes[name])
         return model
 
@@ -161,21 +219,14 @@ class Pipeline:
         return {name: stage for name, stage in stages.items() if stage}
 
     def state(self) -> dict[str, Any]:
-        return {name: stage.state() for name, stage in self._stages().items()}
+        stages = {name: stage.state() for name, stage in self._stages().items()}
+        return stages | {"evidence_shape": self._evidence_shape}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Continue from the state of a pipeline, which may have had other stages."""
         for name, stage in self._stages().items():
             if name in state:
                 stage.restore(state[name])
+        self._evidence_shape = state.get("evidence_shape")
         if self.privacy and "privacy" not in state:
             self.privacy.void("earlier rounds of this model were trained without noise")
-
-
-def _final(verdict: Verdict, share: float, rule_reason: str, capped: bool) -> Verdict:
-    outcome, reason = verdict.outcome, verdict.reason
-    if not outcome.kept_out and share == 0:
-        outcome, reason = Outcome.DROPPED, rule_reason
-    elif outcome is Outcome.ACCEPTED and capped:
-        outcome, reason = Outcome.DOWN_WEIGHTED, reason or "claims far more examples than the median client"
-    return Verdict(verdict.client, outcome, reason, share, verdict.flip, verdict.score)

@@ -16,6 +16,11 @@ BLOCK_VALUES = 1 << 20
 EVERY = slice(None)
 
 
+def low_median(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Each value's median. It is one of those given, so types are kept and a few NaNs do no harm."""
+    return np.asarray(np.sort(arrays, axis=0)[(len(arrays) - 1) // 2])
+
+
 class Updates:
     """A clients × values matrix. Arrays that its methods give out must not be written to."""
 

@@ -19,12 +19,15 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """What became of one client's reply in one round."""
+
     client: str
     outcome: Outcome = Outcome.ACCEPTED
     reason: str = ""
-    weight: float = 1.0  # from a screen, the factor on its weight; in a round's result, its share of the step
+    weight: float = 0.0  # the update's coefficient in the step, known once the round is aggregated
     flip: tuple[int, int] | None = None  # the source and target classes that it is accused of
     score: float | None = None  # the accusation's strength, in σ
+    factor: float = 1.0  # what the screen multiplies its number of examples by, unless it is kept out
 
 
 def class_name(index: int, names: Sequence[str] | None) -> str:

@@ -22,8 +22,8 @@ from fedcouple.defence.screening.screen import Screen
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.server import trusted
 from fedcouple.settings import describe_error
-from fedcouple.strategies.base import DefendedStrategy, Options
-from fedcouple.strategies.foreign import ForeignStrategy
+from fedcouple.strategies.base import DefendedStrategy
+from fedcouple.strategies.options import Options
 from fedcouple.tasks.task import Task
 
 FILTER, PRIVATE, TRUSTING = "coupling-filter", "dp-fedavg", "fltrust"
@@ -76,7 +76,9 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
     options["class_names"] = task.schema.classes if task else None
     options["output_layer"] = str(given.pop("output_layer")) if "output_layer" in given else None
     if plugins.is_import_path(name):
-        own = build(lambda **arguments: ForeignStrategy(plugins.load(name)(**arguments), **options), given)
+        own = build(
+            lambda **arguments: DefendedStrategy(aggregator=plugins.load(name)(**arguments), **options), given
+        )
         if own is None:
             raise SettingsError(problems)
         return own

@@ -49,6 +49,7 @@ class _Run:
             seed=self.config.seed if scenario else None,
         )
         self.strategy.waits_for_nodes = False
+        self.strategy.require_exact_replies()
         network = initial_model(self.config, task.schema)
         self.evaluator = Evaluator(network, task, self.truth.backdoor_target if self.truth else None)
         self.done, self.pardoned = 0, list[str]()

@@ -2,69 +2,65 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import TypedDict, Unpack
+from functools import partial
+from typing import Any, Unpack
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result
-from flwr.superlink.grid import HttpGrid, InMemoryGrid
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
-from fedcouple.defence.pipeline import Pipeline
+from fedcouple.defence.layout import Arrays
 from fedcouple.defence.privacy import Privacy
-from fedcouple.defence.rules.base import Mean, Rule
+from fedcouple.defence.rules.base import Rule
 from fedcouple.defence.screening.screen import Screen
-from fedcouple.defence.verdicts import Verdict
-from fedcouple.defence.weights import WeightBound
-from fedcouple.strategies.codec import to_record
-from fedcouple.strategies.exchange import GuardedGrid
-from fedcouple.strategies.intake import Submission, admit, rejection, submission_of
-from fedcouple.strategies.metrics import agreed, round_metrics
-from fedcouple.strategies.recording import Recording
-from fedcouple.strategies.referee import Referee, Refereed
-from fedcouple.strategies.sampling import Directory, Sampler, uniform
+from fedcouple.strategies.codec import from_record, to_record
+from fedcouple.strategies.combinations import is_flowers, pass_on, refuse_private_aggregator
+from fedcouple.strategies.coordinated import Coordinated
+from fedcouple.strategies.coordinator import (
+    DIFFERENT_MODELS,
+    EVALUATION_IS_PUBLIC,
+    Coordinator,
+    Passed,
+)
+from fedcouple.strategies.exchange import guarded
+from fedcouple.strategies.hooks import surround
+from fedcouple.strategies.intake import Submission
+from fedcouple.strategies.messages import model_key, submission_of
+from fedcouple.strategies.metrics import averages, bounded_figures, call_as_sent, round_metrics
+from fedcouple.strategies.options import CommonOptions, FedAvgOptions, MetricsAggregator, Options, take
+from fedcouple.strategies.sampling import Directory
+from fedcouple.strategies.wrapped import HOOKS, Wrapped
 
 logger = logging.getLogger("flwr")
 
-MetricsAggregator = Callable[[list[RecordDict], str], MetricRecord]
+_TRAINING_SEATS = {"fraction_train", "min_train_nodes"}
 
 
-class FedAvgOptions(TypedDict, total=False):
-    """The keyword arguments of Flower's FedAvg."""
+class DefendedStrategy(Coordinated, FedAvg):
+    """Rejects bad replies, checks for λ-Coupling, and aggregates: by default by plain averaging.
 
-    fraction_train: float
-    fraction_evaluate: float
-    min_train_nodes: int
-    min_evaluate_nodes: int
-    min_available_nodes: int
-    weighted_by_key: str
-    arrayrecord_key: str
-    configrecord_key: str
-    train_metrics_aggr_fn: MetricsAggregator | None
-    evaluate_metrics_aggr_fn: MetricsAggregator | None
+    It takes the keyword arguments of Flower's FedAvg, and these:
 
-
-class Options(FedAvgOptions, total=False):
-    """What every strategy here takes. `DefendedStrategy` describes them."""
-
-    output_layer: str | None
-    class_names: Sequence[str] | None
-    run_folder: Path | str | None
-    sampler: Sampler | None
-    seed: int | None
-
-
-class DefendedStrategy(Refereed, FedAvg):
-    """Rejects bad replies, checks for λ-Coupling, and aggregates by a rule: by default plain averaging.
-
+    rule, screen, privacy: the pipeline's stages.
+    aggregator: in place of `rule` and `privacy`, any strategy for the Message API. It keeps its sampling,
+        its messages and its state, and gets the replies that passed, already bounded.
+        FedAvg's arguments, if given here too, replace its own.
     output_layer: the key of the output layer's weight, where the arrays leave that ambiguous; or "none".
     class_names: for the reasons given in verdicts.
-    run_folder: a new folder to record the run in, for `fedcouple report` and `fedcouple audit`.
+    run_folder: where to record the run, for `fedcouple report` and `fedcouple audit`. A run that is
+        already there is resumed, with its model, evidence and bans.
     sampler: chooses each round's clients; by default uniformly.
     seed: makes sampling and noise repeatable, and so any ε nominal. By default they use OS entropy.
+    on_verdict: called with the round's number and each of its verdicts.
+    clients_send: "models", or "deltas" where a reply is the trained model minus the one received.
+        By default models, and the filter raises if they look like deltas.
     """
 
     waits_for_nodes = True  # off where the caller does the waiting
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _surround_hooks(cls)
 
     def __init__(
         self,
@@ -72,35 +68,65 @@ class DefendedStrategy(Refereed, FedAvg):
         rule: Rule | None = None,
         screen: Screen | None = None,
         privacy: Privacy | None = None,
-        output_layer: str | None = None,
-        class_names: Sequence[str] | None = None,
-        run_folder: Path | str | None = None,
-        sampler: Sampler | None = None,
-        seed: int | None = None,
-        **options: Unpack[FedAvgOptions],
+        aggregator: Strategy | None = None,
+        **options: Unpack[Options],
     ) -> None:
+        given: dict[str, Any] = dict(options)
+        self.aggregator, self._wrapped = aggregator, None
+        if aggregator is not None:
+            if rule or privacy:
+                raise TypeError("Give either an aggregator, or a rule and privacy.")
+            if isinstance(aggregator, DefendedStrategy) and aggregator.is_only_stages():
+                rule, privacy, given = (
+                    aggregator.coordinator.pipeline.rule,
+                    aggregator.coordinator.pipeline.privacy,
+                    aggregator._options | given,
+                )
+            elif isinstance(aggregator, Strategy):
+                self._wrapped = Wrapped(aggregator)
+            else:
+                raise TypeError(
+                    f"aggregator must be a flwr.serverapp.strategy.Strategy, not {aggregator!r:.80}. "
+                    "For flwr.server.strategy, use fedcouple.strategies.legacy.CouplingFilter."
+                )
+        self._options = {name: value for name, value in given.items() if name != "run_folder"}
+        common = take(CommonOptions, given)
+        self._draws_seats = not self._wrapped or bool(common.get("sampler") or given.keys() & _TRAINING_SEATS)
+        if self._wrapped:
+            if screen:
+                refuse_private_aggregator(self._wrapped.layers)
+            core = self._wrapped.core
+            # The filter can draw the seats for any strategy, so only the rest must be the aggregator's own.
+            seating = {*_TRAINING_SEATS, "min_available_nodes", "weighted_by_key", "arrayrecord_key"}
+            pass_on({n: v for n, v in given.items() if hasattr(core, n) or n not in seating}, core)
+            given = {n: getattr(core, n) for n in FedAvgOptions.__annotations__ if hasattr(core, n)} | given
         if privacy:
-            options.setdefault("fraction_evaluate", 0.0)  # clients' metrics carry no noise
-        super().__init__(**options)
-        class_names = None if class_names is None else [str(name) for name in class_names]
-        if screen:
-            screen.class_names = class_names
-        self.pipeline = Pipeline(
-            rule or Mean(), screen=screen, privacy=privacy, output_layer=output_layer, seed=seed
-        )
-        self.referee = Referee(self.pipeline, sampler)
-        self.evaluation_rejections: list[Verdict] = []  # of the last round
+            given.setdefault("fraction_evaluate", 0.0)  # clients' metrics carry no noise
+        super().__init__(**given)
+        self.coordinator = Coordinator(type(self).__name__, rule, screen, privacy, **common)
+        if self.fraction_evaluate:
+            self.coordinator.void_privacy(EVALUATION_IS_PUBLIC)
         self._directory = Directory()
-        self._evaluators: Sequence[str] | None = None
-        self._recording = None
-        if run_folder is not None:
-            self._recording = Recording(run_folder, self.referee, type(self).__name__, class_names)
+        self._connected: dict[str, int] | None = None
         self._within_start = False
+
+    def is_only_stages(self) -> bool:
+        """Whether its rule, privacy and options are all there is to it."""
+        overridden = any(
+            getattr(type(self), n) is not getattr(DefendedStrategy, n) for n in (*HOOKS, "start")
+        )
+        return not (overridden or self._wrapped)
+
+    def require_exact_replies(self) -> None:
+        """Keep the model's arrays and dtypes as they are, whatever most clients send."""
+        self.coordinator.intake.exact = True
 
     def lift_ban(self, client: str | int) -> None:
         """Let a client, given by name or node id, take part again with a clean record."""
-        if self.pipeline.screen:
-            self.pipeline.screen.lift_ban(client if isinstance(client, str) else self._directory.name(client))
+        super().lift_ban(client if isinstance(client, str) else self._directory.name(client))
+
+    def summary(self) -> None:
+        (self._wrapped.strategy if self._wrapped else super()).summary()
 
     def start(
         self,
@@ -113,34 +139,42 @@ class DefendedStrategy(Refereed, FedAvg):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Flower's own loop, with its grids guarded against replies that would end the run."""
+        coordinator = self.coordinator
+        if resumed := coordinator.model_to_resume(partial(from_record, initial_arrays)):
+            initial_arrays = to_record(resumed)
 
         def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord | None:
             metrics = evaluate_fn(number, arrays) if evaluate_fn else None
-            if self._recording:
-                self._recording.add_scores(metrics)
-                self._recording.flush()
+            coordinator.add_scores(metrics, final=True)
+            coordinator.record()
             return metrics
 
-        guarded = GuardedGrid(grid) if isinstance(grid, HttpGrid | InMemoryGrid) else grid
-        evaluation = evaluate if self._recording else evaluate_fn
+        loop: Callable[..., Result] = super().start
+        if self._wrapped and not is_flowers(self._wrapped.strategy.start):
+            loop = partial(self._wrapped.start, self)
+        evaluation = evaluate if coordinator.records else evaluate_fn
         self._within_start = True
         try:
-            result = super().start(
-                guarded, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluation
+            result = loop(
+                guarded(grid), initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluation
             )
         finally:
             self._within_start = False
-        if not result.arrays:
+            coordinator.record()
+        if isinstance(result, Result) and not result.arrays:
             result.arrays = initial_arrays
-        if self._recording:
-            self._recording.complete()
+        coordinator.finish()
         return result
 
-    def _connected(self, grid: Grid, fraction: float, minimum: int) -> tuple[dict[str, int], int]:
-        """The connected clients and the number of seats. Nobody waits for the banned to come back."""
-        needed = max(self.min_available_nodes, minimum) - len(self.referee.banned)
-        nodes = self._directory.connected(grid, needed if self.waits_for_nodes else 0)
-        return nodes, max(int(len(nodes) * fraction), minimum)
+    def _draw(self, kind: str, number: int, grid: Grid, fraction: float, minimum: int) -> list[int]:
+        if not fraction:
+            return []
+        needed = max(self.min_available_nodes, minimum) if self.waits_for_nodes else 0
+        self._connected = nodes = self._directory.connected(grid, needed, self.coordinator.banned)
+        seats = max(int(len(nodes) * fraction), minimum)
+        seated = self.coordinator.draw(number, nodes, seats, training=kind == MessageType.TRAIN)
+        logger.info("configure_%s: Sampled %d nodes (out of %d)", kind, len(seated), len(nodes))
+        return [nodes[client] for client in seated]
 
     def _instructions(
         self, kind: str, number: int, arrays: ArrayRecord, config: ConfigRecord, node_ids: list[int]
@@ -149,82 +183,142 @@ class DefendedStrategy(Refereed, FedAvg):
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         return [Message(content, node_id, kind) for node_id in node_ids]
 
+    def _banned_nodes(self, grid: Grid) -> list[int]:
+        if not self.coordinator.banned:
+            return []
+        self._directory.connected(grid)
+        known = self._directory.known()
+        # After a restart, a banned node that stays away is known only by the id that it was banned under.
+        return [known.get(c) or int(c) for c in self.coordinator.banned if c in known or c.isdecimal()]
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes, seats = self._connected(grid, self.fraction_train, self.min_train_nodes)
-        model = {name: array.numpy() for name, array in arrays.items()}
-        seated = self.referee.open_round(server_round, model, nodes, seats)
-        logger.info("configure_train: Sampled %d nodes (out of %d)", len(seated), len(nodes))
-        return self._instructions(MessageType.TRAIN, server_round, arrays, config, [nodes[c] for c in seated])
-
-    def _submissions(self, replies: Iterable[Message], *, with_arrays: bool) -> list[Submission]:
-        name = self._directory.name
-        return [
-            submission_of(
-                reply, name(reply.metadata.src_node_id), self.weighted_by_key, with_arrays=with_arrays
-            )
-            for reply in replies
-        ]
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        model, result, used = self.referee.close_round(
-            server_round, self._submissions(replies, with_arrays=True)
-        )
-        metrics = MetricRecord()
-        if not self.pipeline.privacy:
-            metrics = self._average(used, self.train_metrics_aggr_fn)[0] or metrics
-        metrics.update(round_metrics(result))
-        if self._recording:
-            self._recording.hold_round()
-            if not self._within_start:
-                self._recording.flush()
-        return (None if model is None else to_record(model)), metrics
+        kind = MessageType.TRAIN
+        if self._wrapped and not self._draws_seats:
+            return self._wrapped.configure(kind, server_round, arrays, config, grid, self._banned_nodes(grid))
+        seated = self._draw(kind, server_round, grid, self.fraction_train, self.min_train_nodes)
+        if self._wrapped:
+            return self._wrapped.configure_seated(server_round, arrays, config, grid, seated)
+        return self._instructions(kind, server_round, arrays, config, seated)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self.fraction_evaluate:
-            return []
-        nodes, seats = self._connected(grid, self.fraction_evaluate, self.min_evaluate_nodes)
-        eligible = self.referee.eligible(nodes)
-        self._evaluators = uniform(self.pipeline.seed)(server_round, eligible, min(seats, len(eligible)))
-        node_ids = [nodes[client] for client in self._evaluators]
-        return self._instructions(MessageType.EVALUATE, server_round, arrays, config, node_ids)
+        kind = MessageType.EVALUATE
+        if self._wrapped:
+            return self._wrapped.configure(kind, server_round, arrays, config, grid, self._banned_nodes(grid))
+        seated = self._draw(kind, server_round, grid, self.fraction_evaluate, self.min_evaluate_nodes)
+        return self._instructions(kind, server_round, arrays, config, seated)
+
+    def _allowed(
+        self, instructions: list[Message], grid: Grid
+    ) -> tuple[list[Message], list[str], dict[str, int]]:
+        """The instructions without those to the banned, their clients, and all that are connected."""
+        nodes, self._connected = self._connected, None
+        if nodes is None:
+            nodes = self._directory.connected(grid) if instructions else {}
+        self.coordinator.note_unnamed(name for name, node_id in nodes.items() if name == str(node_id))
+        name, banned = self._directory.name, self.coordinator.banned
+        allowed = [message for message in instructions if name(message.metadata.dst_node_id) not in banned]
+        return allowed, [name(message.metadata.dst_node_id) for message in allowed], nodes
+
+    def _open_round(
+        self,
+        instructions: list[Message],
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        *_: Any,
+        **__: Any,
+    ) -> list[Message]:
+        instructions, asked, connected = self._allowed(instructions, grid)
+        contents = {id(message.content): message.content for message in instructions}.values()
+        sent = [c.array_records[key] for c in contents if (key := model_key(c, self.arrayrecord_key))]
+        if any(record is not sent[0] and dict(record) != dict(sent[0]) for record in sent):
+            self.coordinator.notice(DIFFERENT_MODELS)
+        self.coordinator.open_round(from_record(sent[0] if sent else arrays), asked, connected)
+        return instructions
+
+    def _open_evaluation(
+        self,
+        instructions: list[Message],
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        *_: Any,
+        **__: Any,
+    ) -> list[Message]:
+        instructions, asked, _nodes = self._allowed(instructions, grid)
+        self.coordinator.open_evaluation(asked)
+        self.coordinator.adopt(partial(from_record, arrays))
+        return instructions
+
+    def _submissions(self, hook: str, replies: Iterable[Message], arrays_key: str | None) -> list[Submission]:
+        name, wrapped = self._directory.name, self._wrapped
+        read = partial(submission_of, any_records=wrapped is not None and not wrapped.is_flowers(hook))
+        submissions = [
+            read(r, name(r.metadata.src_node_id), self.weighted_by_key, arrays_key) for r in replies
+        ]
+        if wrapped:
+            wrapped.screen_records(hook, submissions)
+        return submissions
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        summarise = partial(self._summarise, self.train_metrics_aggr_fn)
+        figures: dict[str, Any] = {}
+
+        def aggregate(passed: list[Passed]) -> Arrays | None:
+            assert self._wrapped
+            if any(len(reply.submission.source.content.array_records) > 1 for reply in passed):
+                self.coordinator.notice("Replies hold several array records. Only the model's is screened.")
+            keys = self.weighted_by_key, self.arrayrecord_key
+            arrays, metrics = self._wrapped.aggregate_train(server_round, passed, keys, summarise)
+            figures.update(metrics or {})
+            return arrays
+
+        submissions = self._submissions("aggregate_train", replies, self.arrayrecord_key)
+        arrays, result, used = self.coordinator.close_round(
+            server_round, submissions, aggregate if self._wrapped else None
+        )
+        if used and not self.coordinator.pipeline.privacy:
+            figures.update({} if self._wrapped else summarise(used) or {})
+            figures.update(bounded_figures(used, figures))
+        if not self._within_start:
+            self.coordinator.record()
+        return (None if arrays is None else to_record(arrays)), MetricRecord(figures | round_metrics(result))
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        admitted, rejected = admit(self._submissions(replies, with_arrays=False), self._evaluators)
-        self._evaluators = None
-        claims = WeightBound().bound([s.client for s in admitted], [s.claim for s in admitted])
-        metrics, left_out = self._average(
-            list(zip(admitted, claims, strict=True)), self.evaluate_metrics_aggr_fn
-        )
-        rejected += [
-            rejection(client, "its metrics are missing, misshapen or not finite") for client in left_out
-        ]
-        self.evaluation_rejections = rejected
-        for verdict in rejected:
-            logger.warning("Client %s's evaluation rejected: %s", verdict.client, verdict.reason)
-        if metrics is not None:
-            self.referee.void_privacy("clients' evaluation metrics were released without noise")
-        if self._recording:
-            self._recording.add_scores(metrics)
+        submissions = self._submissions("aggregate_evaluate", replies, None)
+        admitted = self.coordinator.admit_evaluations(submissions)
+        summarise, metrics = partial(self._summarise, self.evaluate_metrics_aggr_fn), None
+        if self._wrapped and (admitted or not submissions):
+            metrics = self._wrapped.aggregate_evaluate(
+                server_round, admitted, self.weighted_by_key, summarise
+            )
+        elif admitted:
+            metrics = summarise(admitted)
+        if metrics:
+            metrics.update(bounded_figures(admitted, metrics))
+        self.coordinator.add_scores(metrics)
         return metrics
 
-    def _average(
-        self, weighted: Sequence[tuple[Submission, float]], aggregator: MetricsAggregator
-    ) -> tuple[MetricRecord | None, list[str]]:
-        """The average of the clients' metrics, and the clients whose metrics could not join it."""
-        records = [next(iter(s.source.content.metric_records.items())) for s, _ in weighted]
-        reports = agreed([{**record, self.weighted_by_key: 1} for _, record in records])
-        contents, left_out = [], []
-        for (submission, claim), (key, _), report in zip(weighted, records, reports, strict=True):
-            if report is None:
-                left_out.append(submission.client)
-            else:
-                contents.append(
-                    RecordDict({key: MetricRecord({**report, self.weighted_by_key: float(claim)})})
-                )
-        return (aggregator(contents, self.weighted_by_key) if contents else None), left_out
+    def _summarise(self, function: MetricsAggregator, submissions: Sequence[Submission]) -> MetricRecord:
+        """The clients' metrics by the app's own function, or else each by its weighted mean."""
+        if is_flowers(function):
+            return MetricRecord(averages([s.metrics for s in submissions], [s.claim for s in submissions]))
+        return call_as_sent(
+            lambda some: function([s.source.content for s in some], self.weighted_by_key), submissions
+        )
+
+
+def _surround_hooks(kind: type[DefendedStrategy]) -> None:
+    surround(kind, "configure_train", kind._open_round, lambda self: self.coordinator.begin_round())
+    surround(kind, "configure_evaluate", kind._open_evaluation)
+
+
+_surround_hooks(DefendedStrategy)

@@ -36,30 +36,48 @@ def to_record(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
     )
 
 
+def from_record(record: ArrayRecord) -> dict[str, np.ndarray]:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def decode(name: str, data: bytes) -> np.ndarray:
+    """An array of any shape. Only as much is allocated as was sent."""
+    stream = io.BytesIO(data)
+    try:
+        shape, fortran_order, dtype = _HEADER_READERS[npy.read_magic(stream)](stream)
+    except Exception:  # NumPy's header parser fails in many ways
+        raise MalformedError(f"array {name[:80]!r} cannot be decoded") from None
+    if dtype.kind not in "fiub" or dtype.itemsize > 8:
+        raise MalformedError(f"array {name[:80]!r} has dtype {dtype!s:.60}, not a real number's")
+    sent, expected = len(data) - stream.tell(), math.prod(shape) * dtype.itemsize
+    try:
+        values = np.frombuffer(data, dtype, -1, stream.tell()).astype(dtype.newbyteorder("="), copy=False)
+        if sent == expected:
+            return values.reshape(shape, order="F" if fortran_order else "C")
+    except (TypeError, ValueError):
+        pass
+    raise MalformedError(
+        f"array {name[:80]!r} has shape {shape!s:.60} and {sent} bytes, not {expected!s:.20}"
+    )
+
+
 class Decoder:
-    """Reads one of the model's arrays from replies."""
+    """Reads one of the model's arrays from replies, without parsing where they are as expected."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
         self._usual_header = _header(shape, dtype)
         self._payload = math.prod(shape) * dtype.itemsize
 
-    def flat(self, data: bytes) -> np.ndarray:
+    def flat(self, data: bytes, *, cast: bool = False) -> np.ndarray:
+        """With `cast`, another width of the same kind of number is converted."""
         start = len(self._usual_header)
         if len(data) == start + self._payload and data.startswith(self._usual_header):
             return np.frombuffer(data, self.dtype, -1, start)
-        stream = io.BytesIO(data)
-        try:
-            shape, fortran_order, dtype = _HEADER_READERS[npy.read_magic(stream)](stream)
-        except Exception:  # NumPy's header parser fails in many ways
-            raise MalformedError(f"array {self.name!r} cannot be decoded") from None
-        if shape != self.shape:
-            raise MalformedError(f"array {self.name!r} has shape {shape!s:.60}, not {self.shape}")
-        if dtype.newbyteorder("=") != self.dtype:
-            raise MalformedError(f"array {self.name!r} has dtype {dtype!s:.60}, not {self.dtype}")
-        if len(data) - stream.tell() != self._payload:
-            raise MalformedError(
-                f"array {self.name!r} has {len(data) - stream.tell()} bytes, not {self._payload}"
-            )
-        values = np.frombuffer(data, dtype, -1, stream.tell()).astype(self.dtype, copy=False)
-        return values.reshape(shape, order="F" if fortran_order else "C").ravel()
+        values = decode(self.name, data)
+        if values.shape != self.shape:
+            raise MalformedError(f"array {self.name!r} has shape {values.shape!s:.60}, not {self.shape}")
+        if values.dtype != self.dtype and not cast:
+            raise MalformedError(f"array {self.name!r} has dtype {values.dtype}, not {self.dtype}")
+        with np.errstate(over="ignore"):
+            return values.astype(self.dtype, copy=False).ravel()

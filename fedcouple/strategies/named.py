@@ -1,46 +1,41 @@
 """The strategies that users name: each a thin choice of the pipeline's stages."""
 
-from typing import Unpack
+from typing import Any, Unpack
+
+from flwr.serverapp.strategy import Strategy
 
 from fedcouple.defence.privacy import NoiseOn, Privacy
 from fedcouple.defence.rules.krum import KrumRule
 from fedcouple.defence.rules.smaller_cluster import SmallerClusterRule
-from fedcouple.defence.screening.screen import Screen
-from fedcouple.strategies.base import DefendedStrategy, Options
+from fedcouple.strategies.base import DefendedStrategy
+from fedcouple.strategies.options import FilterOptions, Options, take_screen
 
 
 class CouplingFilter(DefendedStrategy):
     """Drops poisoned updates and bans the clients that keep sending them. It needs no argument.
 
-    aggregator: another of these strategies, such as `Krum(...)` or `DPFedAvg(...)`, whose rule and
-        noise then apply to the updates that pass. Its other options are not used.
+    It takes the keyword arguments of Flower's FedAvg and of `DefendedStrategy`, and these:
+
+    aggregator: any strategy for the Message API, such as `FedAdam(...)`, `Krum(...)` or the app's own.
+        It keeps its sampling, its messages and its state, and gets the replies that passed, already bounded.
     cap_participation: whether a client that takes part more often than chance explains is down-weighted.
     """
 
-    def __init__(
-        self,
-        *,
-        aggregator: DefendedStrategy | None = None,
-        cap_participation: bool = True,
-        **options: Unpack[Options],
-    ) -> None:
-        if aggregator is not None and not isinstance(aggregator, DefendedStrategy):
-            raise TypeError(
-                f"aggregator must be a strategy from fedcouple.strategies, not {type(aggregator)}"
-            )
-        super().__init__(
-            screen=Screen(cap_participation=cap_participation),
-            rule=aggregator.pipeline.rule if aggregator else None,
-            privacy=aggregator.pipeline.privacy if aggregator else None,
-            **options,
-        )
+    def __init__(self, *, aggregator: Strategy | None = None, **options: Unpack[FilterOptions]) -> None:
+        given: dict[str, Any] = dict(options)
+        super().__init__(screen=take_screen(given), aggregator=aggregator, **given)
 
 
 class DPFedAvg(DefendedStrategy):
     """Averages updates clipped to S = `clipping_norm`, with N(0, σ²S²) on each of them or once on their sum.
 
-    `last_round.privacy` holds ε at `delta`. Clients' training metrics are withheld, and federated
-    evaluation is off unless asked for, since neither carries noise.
+    `last_round.privacy` holds ε. Clients' training metrics are withheld, and federated evaluation is off
+    unless asked for, since neither carries noise. It also takes the arguments of `DefendedStrategy`.
+
+    noise_multiplier: σ.
+    clipping_norm: S, over all of an update's floating-point arrays.
+    noise_on: "update" or "aggregate".
+    delta: the δ at which ε is given.
     """
 
     def __init__(
@@ -59,7 +54,11 @@ class DPFedAvg(DefendedStrategy):
 
 
 class Krum(DefendedStrategy):
-    """Krum, or Multi-Krum where `num_nodes_to_select` is more than 1."""
+    """Krum, or Multi-Krum where `num_nodes_to_select` is more than 1.
+
+    num_malicious_nodes: how many of a round's updates may be malicious.
+    num_nodes_to_select: how many of the best-placed updates are averaged.
+    """
 
     def __init__(
         self, *, num_malicious_nodes: int = 0, num_nodes_to_select: int = 1, **options: Unpack[Options]
@@ -69,7 +68,11 @@ class Krum(DefendedStrategy):
 
 
 class SmallerCluster(DefendedStrategy):
-    """The baseline that the paper studies: PCA and KMeans over a window, and the smaller cluster goes."""
+    """The baseline that the paper studies: PCA and KMeans over a window, and the smaller cluster goes.
+
+    source: the class whose output row is clustered; by default the row that moved most.
+    window: how many rounds are clustered together.
+    """
 
     def __init__(self, *, source: int | None = None, window: int = 5, **options: Unpack[Options]) -> None:
         super().__init__(rule=SmallerClusterRule(source=source, window=window), **options)

@@ -1,61 +1,91 @@
-"""Records a run folder for a strategy that runs in somebody else's app."""
+"""Records a run folder for a strategy that runs in somebody else's app, and resumes from it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-from fedcouple.defence.evidence import Evidence
-from fedcouple.runs.folder import Checkpoint, Line, RunFolder
+import numpy as np
+
+from fedcouple.defence.layout import Arrays
+from fedcouple.defence.pipeline import RoundResult
+from fedcouple.errors import FedcoupleError
+from fedcouple.runs.folder import Checkpoint, RunFolder
 from fedcouple.runs.lines import line_of
 from fedcouple.runs.storage import pack
 from fedcouple.runs.writer import RunWriter
-from fedcouple.strategies.referee import Referee
 
 ACCURACY_NAMES = ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "test_acc", "acc")
+
+# A strategy is never told that it has been given up, so a later one in the process takes its folder over.
+_writing: WeakValueDictionary[Path, "Recording"] = WeakValueDictionary()
 
 
 def _score(value: Any) -> float | None:
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None
 
 
+def scores_in(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The accuracy and the per-class recall among an app's metrics, if it has them."""
+    scores: dict[str, Any] = {}
+    accuracies = [_score(metrics.get(name)) for name in ACCURACY_NAMES]
+    if known := [value for value in accuracies if value is not None]:
+        scores["accuracy"] = known[0]
+    if isinstance(metrics.get("recall"), list):
+        scores["recall"] = [_score(value) for value in metrics["recall"]]
+    return scores
+
+
 class Recording:
-    """Holds each round back until its evaluation has had the chance to arrive."""
+    """A new run folder, or one that such a strategy wrote before."""
 
-    def __init__(
-        self, path: Path | str, referee: Referee, strategy: str, classes: Sequence[str] | None
+    def __init__(self, path: Path | str, strategy: str, classes: Sequence[str] | None) -> None:
+        if (Path(path) / "run.json").exists():
+            self.folder = RunFolder(path)
+            if self.folder.settings().keys() != {"strategy"}:
+                raise FedcoupleError(f"{path} holds a run of the fedcouple command. Choose another folder.")
+        else:
+            about = {"classes": list(classes)} if classes else {}
+            self.folder = RunFolder.create(path, {"strategy": {"name": strategy}}, **about)
+        self._writer: RunWriter | None = None
+        self.open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}  # it holds a lock
+
+    def open(self) -> int:
+        """Take the folder, if need be. Returns its last round."""
+        if self._writer is None:
+            if earlier := _writing.get(path := self.folder.path.resolve()):
+                earlier.close()
+            self._writer, _writing[path] = RunWriter(self.folder), self
+            self._last = max(self.folder.numbers_of("checkpoints"), default=0)
+        return self._last
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def has_model(self, model: Arrays) -> bool:
+        """Whether this is the model of one of the checkpoints."""
+        for number in reversed(self.folder.numbers_of("checkpoints")):
+            kept = checkpoint.model if (checkpoint := self.folder.checkpoint(number)) else {}
+            if kept.keys() == model.keys() and all(np.array_equal(kept[n], model[n]) for n in model):
+                return True
+        return False
+
+    def append(
+        self, result: RoundResult, scores: Mapping[str, Any], model: Arrays, state: dict[str, Any]
     ) -> None:
-        about = {"classes": list(classes)} if classes else {}
-        self._writer = RunWriter(RunFolder.create(path, {"strategy": {"name": strategy}}, **about))
-        self._referee = referee
-        self._held: tuple[Line, Evidence | None, bytes] | None = None
-        self._number = 0
+        if self.open() < result.number and self._writer:
+            checkpoint = Checkpoint(result.number, dict(model), state, [])
+            self._writer.append(line_of(result) | dict(scores), result.evidence, pack(vars(checkpoint)))
+            self._last = result.number
 
-    def hold_round(self) -> None:
-        self.flush()
-        referee = self._referee
-        if result := referee.last_round:
-            # Flower counts from 1 again when a strategy is started a second time.
-            self._number = number = max(result.number, self._number + 1)
-            checkpoint = Checkpoint(number, dict(referee.model), referee.pipeline.state(), [])
-            self._held = line_of(result) | {"round": number}, result.evidence, pack(vars(checkpoint))
-
-    def add_scores(self, metrics: Mapping[str, Any] | None) -> None:
-        """Take the held round's accuracy and per-class recall from an app's metrics, if it has them."""
-        if self._held and metrics:
-            line = self._held[0]
-            accuracies = (_score(metrics.get(name)) for name in ACCURACY_NAMES)
-            line["accuracy"] = next((value for value in accuracies if value is not None), line["accuracy"])
-            if isinstance(metrics.get("recall"), list):
-                line["recall"] = [_score(value) for value in metrics["recall"]]
-
-    def flush(self) -> None:
-        if self._held:
-            held, self._held = self._held, None
-            self._writer.append(*held)
-
-    def complete(self) -> None:
-        self.flush()
-        if self._referee.last_round:
-            self._writer.complete(self._referee.model, self._referee.banned)
+    def complete(self, model: Arrays, banned: Iterable[str]) -> None:
+        if self.open() and self._writer:
+            self._writer.complete(model, banned)
+        self.close()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from flwr.serverapp import Grid
 
@@ -11,17 +11,13 @@ from fedcouple.strategies.intake import printable
 
 logger = logging.getLogger("flwr")
 
-CONNECT_TIMEOUT = 3600.0
-
 Sampler = Callable[[int, Sequence[str], int], Sequence[str]]
 """From the round's number, the eligible clients in order of name, and the number of seats: those chosen."""
 
 
-def uniform(seed: int | None = None) -> Sampler:
-    def sample(number: int, clients: Sequence[str], seats: int) -> list[str]:
-        return [clients[i] for i in stream(seed, "seats", number).choice(len(clients), seats, replace=False)]
-
-    return sample
+def uniform(seed: int | None, number: int, clients: Sequence[str], seats: int) -> list[str]:
+    """With its seed bound, a Sampler."""
+    return [clients[i] for i in stream(seed, "seats", number).choice(len(clients), seats, replace=False)]
 
 
 class Directory:
@@ -33,19 +29,27 @@ class Directory:
     def name(self, node_id: int) -> str:
         return self._names.get(node_id) or str(node_id)
 
-    def connected(self, grid: Grid, at_least: int) -> dict[str, int]:
-        """The connected nodes by name, once there are enough or the wait has gone on too long."""
-        give_up, last_count = time.monotonic() + CONNECT_TIMEOUT, None
-        while len(node_ids := list(grid.get_node_ids())) < at_least and time.monotonic() < give_up:
-            if len(node_ids) != last_count:
-                last_count = len(node_ids)
-                logger.info("Waiting for nodes: %d of %d connected.", last_count, at_least)
+    def known(self) -> dict[str, int]:
+        """Every node seen so far, by name."""
+        return {name: node_id for node_id, name in self._names.items()}
+
+    def connected(self, grid: Grid, at_least: int = 0, banned: Collection[str] = ()) -> dict[str, int]:
+        """The connected nodes by name, once there are enough. The banned count, connected or not."""
+        last_count = None
+        while (count := len((nodes := self._look(grid)).keys() | banned)) < at_least:
+            if count != last_count:
+                last_count = count
+                logger.info("Waiting for nodes: %d of %d connected.", count, at_least)
             time.sleep(0.2)
-        if isinstance(grid, Grid) and not self._names.keys() >= set(node_ids):
-            taken = set(self._names.values())
-            for node in grid.get_nodes():
-                if node.node_id not in self._names:
-                    name = printable(node.name)
-                    self._names[node.node_id] = name if name and name not in taken else str(node.node_id)
-                    taken.add(name)
+        return nodes
+
+    def _look(self, grid: Grid) -> dict[str, int]:
+        node_ids = list(grid.get_node_ids())
+        if new := [node_id for node_id in node_ids if node_id not in self._names]:
+            nodes = grid.get_nodes() if isinstance(grid, Grid) else ()
+            registered, taken = {n.node_id: printable(n.name) for n in nodes}, set(self._names.values())
+            for node_id in new:
+                name = registered.get(node_id, "")
+                self._names[node_id] = name if name and name not in taken else str(node_id)
+                taken.add(name)
         return {self.name(node_id): node_id for node_id in node_ids}

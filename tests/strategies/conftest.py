@@ -51,3 +51,9 @@ def named(request):
 def every(request):
     """Builds each strategy, rule and combination."""
     return (NAMED | OTHERS)[request.param]
+
+
+@pytest.fixture(autouse=True)
+def without_forced_collection(monkeypatch):
+    """Some of Flower's strategies collect garbage after each array, which takes them half a minute."""
+    monkeypatch.setattr("gc.collect", lambda *_: 0)

@@ -10,7 +10,6 @@ from numpy.lib import format as npy
 
 from fedcouple.defence.layout import Layout
 from fedcouple.strategies import DefendedStrategy, Outcome
-from fedcouple.strategies.foreign import ForeignStrategy
 from tests.support import (
     FIRST_NODE,
     LocalGrid,
@@ -133,7 +132,7 @@ def test_a_round_with_nothing_usable_keeps_the_model(every, storage):
     strategy, answers = every(), [answer for answer, _ in BAD_IN_TRAINING.values()]
     model, metrics = play_round(strategy, MODEL, lambda i: answers[seat_of(i)](i), nodes=len(answers))
     assert (model, metrics["updates-rejected"]) == (None, len(answers))
-    assert_same_model(strategy.referee.model, MODEL)
+    assert_same_model(strategy.model, MODEL)
 
 
 @pytest.mark.parametrize("fault", BAD_IN_EVALUATION)
@@ -206,14 +205,14 @@ def test_an_inflated_count_buys_bounded_weight(every, claim):
     assert_same_model(model, play_round(modest, MODEL, only_first(with_metric("num-examples", 500)))[0])
 
 
-def test_an_inflated_count_is_reported_and_bounded_in_metrics_too():
+def test_an_inflated_count_changes_no_figure_and_gets_a_bounded_one_beside_it():
     def answer(instruction):
-        count, loss = (100, 0.0) if seat_of(instruction) else (10**9, 1.0)
+        count, loss = (100, 0.0) if seat_of(instruction) else (99_100, 1.0)
         return reply_to(instruction, MODEL, count, {"loss": loss})
 
     strategy = DefendedStrategy()
-    assert play_round(strategy, MODEL, answer)[1]["loss"] == pytest.approx(5 / 14)
-    assert evaluate(strategy, answer)["loss"] == pytest.approx(5 / 14)
+    for metrics in (play_round(strategy, MODEL, answer)[1], evaluate(strategy, answer)):
+        assert (metrics["loss"], metrics["bounded-loss"]) == pytest.approx((0.991, 5 / 14))
     assert strategy.verdicts[0].outcome is Outcome.DOWN_WEIGHTED
     assert strategy.verdicts[0].weight == pytest.approx(5 / 14)
 
@@ -221,7 +220,8 @@ def test_an_inflated_count_is_reported_and_bounded_in_metrics_too():
 @given(st.integers(0, len(saved(BIAS))), st.integers(0, 8), st.binary(max_size=8))
 def test_damaged_bytes_are_rejected_or_read_as_numpy_reads_them(at, removed, inserted):
     data = saved(BIAS)[:at] + inserted + saved(BIAS)[at + removed :]
-    model, _ = play_round(DefendedStrategy(), MODEL, with_bytes(data), nodes=2)
+    strategy, answer = DefendedStrategy(), with_bytes(data)
+    model, _ = play_round(strategy, MODEL, lambda i: None if seat_of(i) else answer(i), nodes=2)
     if model is not None:
         np.testing.assert_allclose(model["out.bias"], np.load(io.BytesIO(data)), rtol=1e-5, atol=1e-6)
 
@@ -235,7 +235,7 @@ def test_no_reply_can_end_the_round_of_somebody_elses_strategy():
     answers = [answer for answer, _ in BAD_IN_TRAINING.values()] + odd + [honest] * 5
     ours, foreign = (
         play_round(strategy, MODEL, lambda i: answers[seat_of(i)](i), nodes=len(answers))[0]
-        for strategy in (DefendedStrategy(), ForeignStrategy(FedAvg()))
+        for strategy in (DefendedStrategy(), DefendedStrategy(aggregator=FedAvg()))
     )
-    assert Layout(MODEL).describes(foreign)
-    np.testing.assert_allclose(flattened(foreign), flattened(ours), atol=1e-6)
+    for name in MODEL:
+        np.testing.assert_allclose(foreign[name], ours[name], atol=1e-6)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from flwr.app import Message, RecordDict
 from flwr.superlink.grid import InMemoryGrid
 
@@ -33,6 +35,23 @@ def test_a_reply_that_cannot_be_inflated_costs_only_itself(named):
 def test_a_silent_node_does_not_cost_the_later_ones_their_replies():
     replies = exchange(lambda instruction: reply_to(instruction) if seat_of(instruction) else None)
     assert [reply.metadata.src_node_id for reply in replies] == [FIRST_NODE + 1, FIRST_NODE + 2]
+
+
+def test_replies_are_fetched_before_they_expire_while_one_node_hangs(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr("fedcouple.strategies.exchange.time", clock)
+
+    class Slow(LocalGrid):
+        def pull_messages(self, message_ids):
+            if (asked := self._pending[message_ids[0]]) is self.sent[0]:
+                return []
+            clock.sleep(1.0)  # the download
+            return [reply_to(asked)] if clock.now < asked.metadata.ttl else []
+
+    instructions = [Message(RecordDict(), FIRST_NODE + seat, "train") for seat in range(50)]
+    assert len(GuardedGrid(Slow()).send_and_receive(instructions, timeout=60)) == 49
 
 
 def test_a_reply_counts_for_the_node_that_was_asked_whatever_it_says():

@@ -172,4 +172,4 @@ def _bounded(verdict: Verdict, shrink: float, fair: float) -> Verdict:
         reasons.append(f"its norm is {1 / shrink:.1f} times the bound")
     if fair < 1:
         reasons.append(f"takes part {1 / fair:.1f} times as often as its share")
-    return Verdict(verdict.client, Outcome.DOWN_WEIGHTED, "; ".join(reasons), weight=fair)
+    return Verdict(verdict.client, Outcome.DOWN_WEIGHTED, "; ".join(reasons), factor=fair)
