@@ -2,26 +2,25 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
 
 from fedcouple.server.channel import GatewayChannel, Pushed
+from fedcouple.strategies.exchange import ForwardingGrid
 
 
-class GatedGrid(Grid):
+class GatedGrid(ForwardingGrid):
     """Tells the gateway of each instruction at once, and pulls a reply only when all of it has arrived."""
 
     def __init__(self, grid: Grid, channel: GatewayChannel, deadline: float) -> None:
-        self._grid = grid
+        super().__init__(grid)
         self._channel = channel
         self.deadline = deadline
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
-        ids = list(self._grid.push_messages(messages))
+        ids = list(self.inner.push_messages(messages))
         for message, instruction_id in zip(messages, ids, strict=False):
             arrays = [array for record in message.content.array_records.values() for array in record.values()]
             if instruction_id:
@@ -38,7 +37,7 @@ class GatedGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._channel.catch_up()
         settled = [message_id for message_id in message_ids if message_id not in self._channel.unsettled]
-        return self._grid.pull_messages(settled) if settled else []
+        return self.inner.pull_messages(settled) if settled else []
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -50,16 +49,3 @@ class GatedGrid(Grid):
         ):
             self._channel.catch_up(wait=0.05)
         return self.pull_messages(ids)
-
-    @property
-    def run(self) -> Run:
-        return self._grid.run
-
-    def set_run(self, run: Run) -> None:
-        self._grid.set_run(run)
-
-    def create_message(self, *args: Any, **kwargs: Any) -> Message:
-        return self._grid.create_message(*args, **kwargs)
-
-    def get_node_ids(self) -> Iterable[int]:
-        return self._grid.get_node_ids()

@@ -57,6 +57,7 @@ class DefendedStrategy(Coordinated, FedAvg):
     """
 
     waits_for_nodes = True  # off where the caller does the waiting
+    _options: dict[str, Any]  # as given, for a filter in front of this strategy
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -126,7 +127,10 @@ class DefendedStrategy(Coordinated, FedAvg):
         super().lift_ban(client if isinstance(client, str) else self._directory.name(client))
 
     def summary(self) -> None:
-        (self._wrapped.strategy if self._wrapped else super()).summary()
+        if self._wrapped:
+            self._wrapped.strategy.summary()
+        else:
+            super().summary()
 
     def start(
         self,

@@ -189,7 +189,7 @@ def _kinds(form: Form) -> dict[str, str]:
 def _bad_values(updates: Updates) -> dict[int, str]:
     layout, base, problems = updates.layout, updates.base, {}
 
-    def blame(rows: np.ndarray, problem: str) -> None:
+    def blame(rows: Any, problem: str) -> None:
         problems.update(dict.fromkeys(np.flatnonzero(rows).tolist(), problem))
 
     def stacked(name: str) -> np.ndarray:

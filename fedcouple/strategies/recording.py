@@ -14,8 +14,9 @@ from fedcouple.defence.pipeline import RoundResult
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import Checkpoint, RunFolder
 from fedcouple.runs.lines import line_of
+from fedcouple.runs.resume import resume_point, rewind
 from fedcouple.runs.storage import pack
-from fedcouple.runs.writer import RunWriter
+from fedcouple.runs.writer import RunWriter, claim, mark
 
 ACCURACY_NAMES = ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "test_acc", "acc")
 
@@ -42,15 +43,16 @@ class Recording:
     """A new run folder, or one that such a strategy wrote before."""
 
     def __init__(self, path: Path | str, strategy: str, classes: Sequence[str] | None) -> None:
+        self._writer: RunWriter | None = None
         if (Path(path) / "run.json").exists():
             self.folder = RunFolder(path)
-            if self.folder.settings().keys() != {"strategy"}:
+            if self.folder.recorded_settings().keys() != {"strategy"}:
                 raise FedcoupleError(f"{path} holds a run of the fedcouple command. Choose another folder.")
+            resume_point(self.folder)  # raises if there is nothing to resume from
         else:
             about = {"classes": list(classes)} if classes else {}
             self.folder = RunFolder.create(path, {"strategy": {"name": strategy}}, **about)
-        self._writer: RunWriter | None = None
-        self.open()
+            self.open()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writer": None}  # it holds a lock
@@ -60,8 +62,11 @@ class Recording:
         if self._writer is None:
             if earlier := _writing.get(path := self.folder.path.resolve()):
                 earlier.close()
+            with claim(self.folder):
+                self._last = resume_point(self.folder)
+                rewind(self.folder, self._last)
+                mark(self.folder, "running")
             self._writer, _writing[path] = RunWriter(self.folder), self
-            self._last = max(self.folder.numbers_of("checkpoints"), default=0)
         return self._last
 
     def close(self) -> None:
@@ -72,7 +77,7 @@ class Recording:
     def has_model(self, model: Arrays) -> bool:
         """Whether this is the model of one of the checkpoints."""
         for number in reversed(self.folder.numbers_of("checkpoints")):
-            kept = checkpoint.model if (checkpoint := self.folder.checkpoint(number)) else {}
+            kept = checkpoint.model if (checkpoint := self.folder.checkpoint(until=number)) else {}
             if kept.keys() == model.keys() and all(np.array_equal(kept[n], model[n]) for n in model):
                 return True
         return False
