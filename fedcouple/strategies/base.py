@@ -18,7 +18,6 @@ from fedcouple.strategies.combinations import is_flowers, pass_on, refuse_privat
 from fedcouple.strategies.coordinated import Coordinated
 from fedcouple.strategies.coordinator import (
     DIFFERENT_MODELS,
-    EVALUATION_IS_PUBLIC,
     Coordinator,
     Passed,
 )
@@ -105,8 +104,6 @@ class DefendedStrategy(Coordinated, FedAvg):
             given.setdefault("fraction_evaluate", 0.0)  # clients' metrics carry no noise
         super().__init__(**given)
         self.coordinator = Coordinator(type(self).__name__, rule, screen, privacy, **common)
-        if self.fraction_evaluate:
-            self.coordinator.void_privacy(EVALUATION_IS_PUBLIC)
         self._directory = Directory()
         self._connected: dict[str, int] | None = None
         self._within_start = False
@@ -116,7 +113,7 @@ class DefendedStrategy(Coordinated, FedAvg):
         overridden = any(
             getattr(type(self), n) is not getattr(DefendedStrategy, n) for n in (*HOOKS, "start")
         )
-        return not (overridden or self._wrapped)
+        return not (overridden or self._wrapped or self.coordinator.pipeline.screen)
 
     def require_exact_replies(self) -> None:
         """Keep the model's arrays and dtypes as they are, whatever most clients send."""
@@ -321,7 +318,12 @@ class DefendedStrategy(Coordinated, FedAvg):
 
 
 def _surround_hooks(kind: type[DefendedStrategy]) -> None:
-    surround(kind, "configure_train", kind._open_round, lambda self: self.coordinator.begin_round())
+    surround(
+        kind,
+        "configure_train",
+        kind._open_round,
+        lambda self: self.coordinator.begin_round(evaluates=bool(self.fraction_evaluate)),
+    )
     surround(kind, "configure_evaluate", kind._open_evaluation)
 
 

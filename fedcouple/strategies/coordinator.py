@@ -135,9 +135,11 @@ class Coordinator:
                 "runs with --enable-supernode-auth, a node can shed its ban by reconnecting under a new id."
             )
 
-    def begin_round(self) -> None:
-        """Before anybody is asked."""
+    def begin_round(self, *, evaluates: bool) -> None:
+        """Before anybody is asked. If clients will evaluate, the round must never show an ε."""
         self.record()
+        if evaluates:
+            self.void_privacy(EVALUATION_IS_PUBLIC)
         if self._recording:  # a strategy that was unpickled may find later rounds there
             self.rounds_done = max(self.rounds_done, self._recording.open())
         if self.pipeline.screen:

@@ -26,7 +26,6 @@ from fedcouple.strategies.combinations import layers, pass_on, refuse_private_ag
 from fedcouple.strategies.coordinated import Coordinated
 from fedcouple.strategies.coordinator import (
     DIFFERENT_MODELS,
-    EVALUATION_IS_PUBLIC,
     Coordinator,
     Passed,
 )
@@ -74,8 +73,6 @@ class CouplingFilter(Coordinated, FedAvg):
             options.setdefault("fraction_evaluate", 0.0)  # clients' metrics carry no noise
         super().__init__(**({} if self._wrapped else options))
         self.coordinator = Coordinator(type(self).__name__, rule, screen, privacy, **common)
-        if self.fraction_evaluate:
-            self.coordinator.void_privacy(EVALUATION_IS_PUBLIC)
 
     def __repr__(self) -> str:
         return f"CouplingFilter(aggregator={self.aggregator!r})" if self.aggregator else "CouplingFilter()"
@@ -274,7 +271,12 @@ def _summarise(function: MetricsAggregator, submissions: Sequence[Submission]) -
 
 
 def _surround_hooks(kind: type[CouplingFilter]) -> None:
-    surround(kind, "configure_fit", kind._open_round, lambda self: self.coordinator.begin_round())
+    surround(
+        kind,
+        "configure_fit",
+        kind._open_round,
+        lambda self: self.coordinator.begin_round(evaluates=bool(self.fraction_evaluate)),
+    )
     surround(kind, "configure_evaluate", kind._open_evaluation)
 
 

@@ -21,7 +21,9 @@ Figures = TypeVar("Figures")
 
 
 def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list) else TEXT if isinstance(value, str | bytes) else SCALAR
+    if isinstance(value, list):
+        return len(value) if all(isinstance(entry, int | float) for entry in value) else TEXT
+    return SCALAR if isinstance(value, int | float) else TEXT
 
 
 def common(reports: Sequence[Report]) -> dict[str, int]:
@@ -35,9 +37,8 @@ def _fits(report: Report, key: str, length: int) -> bool:
 
 
 def _is_sound(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(abs(entry) < ABSURD_METRIC for entry in value)
-    return isinstance(value, str | bytes) or abs(value) < ABSURD_METRIC
+    entries = value if isinstance(value, list) else [value]
+    return all(abs(entry) < ABSURD_METRIC for entry in entries if isinstance(entry, int | float))
 
 
 def _mean(pairs: Sequence[tuple[float, float]]) -> float:
@@ -82,7 +83,9 @@ def conformed(reports: Sequence[Report]) -> list[dict[str, Any]]:
     filled: list[dict[str, Any]] = [{} for _ in reports]
     for key, length in common(reports).items():
         fitting = [report[key] for report in reports if _fits(report, key, length)]
-        usual = statistics.median_low([*filter(_is_sound, fitting)] or fitting)
+        usual = (
+            fitting[0] if length == TEXT else statistics.median_low([*filter(_is_sound, fitting)] or fitting)
+        )
         for report, values in zip(reports, filled, strict=True):
             values[key] = report[key] if _fits(report, key, length) and _is_sound(report[key]) else usual
     return filled
