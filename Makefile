@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-drop-in lint install
 
 demo: install
 	$(BIN)/fedcouple demo
 
 test: install
 	$(BIN)/pytest
+
+# The strategies alone, in an environment without torch and Ray.
+test-drop-in:
+	$(PYTHON) -m venv --clear $(VENV)/drop-in
+	$(VENV)/drop-in/bin/pip install --quiet ./drop-in
+	FLWR_TELEMETRY_ENABLED=0 $(VENV)/drop-in/bin/python -I tests/strategies/light_install.py
 
 lint: install
 	$(BIN)/ruff check .
