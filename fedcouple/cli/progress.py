@@ -15,8 +15,8 @@ from fedcouple.defence.verdicts import Outcome, class_name
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import Line, RunFolder
 from fedcouple.runs.gaps import Cause, Gap, rounds_without_line
+from fedcouple.server.budget import final_guarantee
 from fedcouple.server.jobs import Job
-from fedcouple.server.ledger import final_guarantee
 
 WEAK_EPSILON = 10.0
 

@@ -13,10 +13,11 @@ from fedcouple.config import Config
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.gaps import rounds_without_line
+from fedcouple.runs.ledger import save_charges
 from fedcouple.runs.resume import resume_point, rewind
 from fedcouple.runs.writer import claim, mark
+from fedcouple.server.budget import privacy_so_far
 from fedcouple.server.checks import recorded_config
-from fedcouple.server.ledger import privacy_so_far, save_charges
 from fedcouple.settings import flatten
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.task import Task, listed

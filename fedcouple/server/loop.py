@@ -11,6 +11,7 @@ from fedcouple.defence.layout import Arrays
 from fedcouple.defence.pipeline import RoundResult
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.folder import Checkpoint, Line, RunFolder
+from fedcouple.runs.ledger import restore_charges, save_charges
 from fedcouple.runs.lines import line_of
 from fedcouple.runs.storage import pack, write_json
 from fedcouple.runs.writer import RunWriter, recording_failure
@@ -20,7 +21,6 @@ from fedcouple.server.clients import ClientPool, NamedGrid
 from fedcouple.server.evaluation import Evaluator, initial_model
 from fedcouple.server.ground_truth import GroundTruth
 from fedcouple.server.jobs import Job
-from fedcouple.server.ledger import restore_charges, save_charges
 from fedcouple.strategies.codec import to_record
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.weights import arrays_of, load_arrays

@@ -6,7 +6,8 @@ from fedcouple.defence.privacy import Privacy
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs import writer
 from fedcouple.runs.folder import RunFolder
-from fedcouple.server import ledger
+from fedcouple.runs.ledger import restore_charges
+from fedcouple.server.budget import final_guarantee
 from fedcouple.server.checks import checked_config
 from fedcouple.server.jobs import prepare
 from tests.in_process import run_all
@@ -31,7 +32,7 @@ def test_every_model_that_goes_out_is_paid_for_however_many_checkpoints_fail(tmp
         if round_of(instruction) > 1:
             sent.add(next(iter(model_in(instruction).values())).tobytes())
             account = Privacy(noise_multiplier=4.0, clipping_norm=0.5)
-            assert ledger.restore_charges(RunFolder(tmp_path), account)
+            assert restore_charges(RunFolder(tmp_path), account)
             paid.append(account.guarantee().epsilon >= epsilon_after(len(sent)))
         return train(instruction, None)
 
@@ -47,7 +48,7 @@ def test_every_model_that_goes_out_is_paid_for_however_many_checkpoints_fail(tmp
             with pytest.raises(FedcoupleError, match="No space left"):
                 run_deployed(prepare(config, tmp_path, resume=attempt > 0, simulated=False), answer)
     job = prepare(config, tmp_path, resume=True, simulated=False)
-    announced = ledger.final_guarantee(config, RunFolder(tmp_path), job.done)
+    announced = final_guarantee(config, RunFolder(tmp_path), job.done)
     run_deployed(job, answer)
     assert len(sent) == 5
     assert paid == [True] * 16  # four attempts, two rounds, two clients
