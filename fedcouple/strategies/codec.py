@@ -2,12 +2,15 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.lib import format as npy
+
+from fedcouple.errors import FedcoupleError
 
 NUMPY_FORMAT = "numpy.ndarray"
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -36,8 +39,21 @@ def to_record(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
     )
 
 
+@contextmanager
+def own_arrays() -> Iterator[None]:
+    """Around reading the server's own model."""
+    try:
+        yield
+    except (EOFError, TypeError, ValueError) as error:
+        raise FedcoupleError(
+            "The model is not made of NumPy arrays. The filter compares weights, so it cannot screen "
+            "serialised trees, ciphertext or a compressed format."
+        ) from error
+
+
 def from_record(record: ArrayRecord) -> dict[str, np.ndarray]:
-    return {name: array.numpy() for name, array in record.items()}
+    with own_arrays():
+        return {name: array.numpy() for name, array in record.items()}
 
 
 def decode(name: str, data: bytes) -> np.ndarray:

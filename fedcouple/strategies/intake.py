@@ -217,6 +217,8 @@ def _altered_masks(values: np.ndarray) -> np.ndarray:
     """The rows that differ where most agree. Where the finite values vary, only the others must agree."""
     usual = low_median(list(values))
     same = (values == usual) | (np.isnan(values) & np.isnan(usual))
-    if 2 * same.all(axis=1).sum() <= len(values):
-        same |= (np.abs(values) < ABSURD_COUNT) & (np.abs(usual) < MASK_VALUE)
+    finite = np.abs(usual) < MASK_VALUE
+    # A quantiser's range starts out infinite, and is then each client's own.
+    if finite.all() or 2 * same.all(axis=1).sum() <= len(values):
+        same |= (np.abs(values) < ABSURD_COUNT) & finite
     return np.asarray(~same.all(axis=1))

@@ -21,7 +21,7 @@ from flwr.server.strategy import FedAvg, FedAvgAndroid, Strategy
 
 from fedcouple.defence.layout import Arrays
 from fedcouple.strategies.base import DefendedStrategy
-from fedcouple.strategies.codec import NUMPY_FORMAT, encode
+from fedcouple.strategies.codec import NUMPY_FORMAT, encode, own_arrays
 from fedcouple.strategies.combinations import layers, pass_on, refuse_private_aggregator, replaced
 from fedcouple.strategies.coordinated import Coordinated
 from fedcouple.strategies.coordinator import (
@@ -85,7 +85,8 @@ class CouplingFilter(Coordinated, FedAvg):
     def _arrays(self, parameters: Parameters) -> Arrays:
         android = isinstance(self._core, FedAvgAndroid)
         read = self._core.parameters_to_ndarrays if android else parameters_to_ndarrays
-        return {str(position): array for position, array in enumerate(read(parameters))}
+        with own_arrays():
+            return {str(position): array for position, array in enumerate(read(parameters))}
 
     def _parameters(self, arrays: Arrays) -> Parameters:
         if isinstance(self._core, FedAvgAndroid):

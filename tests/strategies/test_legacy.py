@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from flwr.app import Context, RecordDict
 from flwr.client import NumPyClient
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import Code, FitRes, Parameters, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext, Server, SimpleClientManager
 from flwr.server import strategy as flower
 from flwr.server.client_proxy import ClientProxy
+from flwr.server.server import fit_clients
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
@@ -151,12 +152,18 @@ STRATEGIES = {
     "FedTrimmedAvg": flower.FedTrimmedAvg,
     "FaultTolerantFedAvg": flower.FaultTolerantFedAvg,
     "QFedAvg": partial(flower.QFedAvg, evaluate_fn=lambda *_: (1.0, {})),
+    "Bulyan": partial(flower.Bulyan, num_malicious_clients=1, to_keep=0),
     "Krum": partial(flower.Krum, num_malicious_clients=1, num_clients_to_keep=3),
 }
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_each_of_flowers_strategies_gives_what_it_gives_alone(name):
+def test_each_of_flowers_strategies_gives_what_it_gives_alone(name, monkeypatch):
+    def in_order(*arguments, **named):  # Bulyan's ties go to the earlier reply
+        results, failures = fit_clients(*arguments, **named)
+        return sorted(results, key=lambda result: result[0].cid), failures
+
+    monkeypatch.setattr("flwr.server.server.fit_clients", in_order)
     kind = STRATEGIES[name]
     (_, ours, model), (_, stock, expected) = serve(behind_filter(kind), 2, Large), serve(kind, 2, Large)
     for array, reference in zip(model, expected, strict=True):
@@ -254,3 +261,8 @@ def test_secure_aggregation_is_refused_before_anybody_trains():
     with pytest.raises(FedcoupleError, match="secure aggregation"):
         DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(3, 2))(grid, context)
     assert not grid.sent
+
+
+def test_a_model_in_another_format_is_refused_by_name():
+    with pytest.raises(FedcoupleError, match="not made of NumPy arrays"):
+        serve(CouplingFilter, 1, initial_parameters=Parameters([b'{"trees": []}'], ""))

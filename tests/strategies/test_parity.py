@@ -159,6 +159,13 @@ def test_one_client_cannot_alter_a_mask(value):
     np.testing.assert_array_equal(result.arrays["mask"].numpy(), MASK)
 
 
+def test_a_range_that_starts_out_infinite_may_differ_between_clients():
+    answer = client(lambda model, seat: model | {"min_val": np.float32(0 if seat else -1)})
+    strategy = CouplingFilter()
+    run(strategy, WEIGHTS | {"min_val": np.float32("inf")}, answer)
+    assert [verdict.outcome for verdict in strategy.verdicts] == [Outcome.ACCEPTED] * 10
+
+
 def test_a_later_majority_cannot_take_arrays_out_of_the_model():
     strategy = CouplingFilter()
     run(strategy, MODEL, client(), rounds=1)
