@@ -1,7 +1,6 @@
 """Loads a user's own model, data, attack or strategy from an import path."""
 
 import importlib
-import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -32,8 +31,3 @@ def load(name: str) -> Any:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:
         raise FedcoupleError(f"cannot load {name}: {type(error).__name__}: {error}") from error
-
-
-def source_of(name: str) -> str | None:
-    """The text of the module behind an import path, so that results can be tied to it."""
-    return inspect.getsource(sys.modules[load(name).__module__]) if is_import_path(name) else None

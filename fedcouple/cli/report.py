@@ -46,7 +46,7 @@ def audit(
                 f"strongest: {culprit.reason}"
             )
         if attack.suspects:
-            typer.echo(f"  Flagged too weakly to name: {', '.join(attack.suspects)}")
+            typer.echo(f"  In doubt, but not accused: {', '.join(attack.suspects)}")
     if found.limits:
         typer.echo("\n" + "\n".join(found.limits))
     if found.last_clean_round is not None:

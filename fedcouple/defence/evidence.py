@@ -38,6 +38,16 @@ class Evidence:
     response: np.ndarray  # × m × m: ⟨Δ_c, w_d⟩, with the rows w centred and of unit mean size
     pull: np.ndarray  # × m × m: class pull
     head_norms: np.ndarray
+    # Where the global model stood, in the terms of `sketch` and `rise`. They have no axis of clients.
+    model_sketch: np.ndarray
+    model_offsets: np.ndarray
+    classifies: bool  # see `Head`
+    estimated: bool = False  # the model's position is a sum of steps, and so is known only up to a constant
+
+    @property
+    def shape(self) -> list[int]:
+        """Equal for models whose evidence can be compared."""
+        return [self.layer_norms.shape[1], *self.row_sketches.shape[1:]]
 
     @property
     def classes(self) -> int:
@@ -87,6 +97,7 @@ class Observer:
             layer_norms[:, layer] = size * values.step**0.5
             growth[:, layer] = sample @ weights / (size * np.linalg.norm(weights) + TINY)
             sketch += fold(sample, SKETCH_WIDTH, salt=layer) * values.step**0.5
+        model_sketch, model_offsets = self.position(updates.base)
         return Evidence(
             clients=list(updates.clients),
             population=population,
@@ -94,8 +105,23 @@ class Observer:
             layer_norms=layer_norms,
             growth=growth.mean(axis=1),
             sketch=sketch,
+            model_sketch=model_sketch,
+            model_offsets=model_offsets,
+            classifies=bool(self.head and self.head.classifies),
+            estimated=False,
             **fields,
         )
+
+    def position(self, model: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """The sketch and the offsets of a model with flat arrays."""
+        sketch, offsets = np.zeros(SKETCH_WIDTH, np.float32), np.zeros(0)
+        for layer, (name, values) in enumerate(self._sample.items()):
+            sketch += fold(model[name][None, values], SKETCH_WIDTH, salt=layer)[0] * values.step**0.5
+        if head := self.head:
+            offsets = (
+                head.offsets(model[head.bias]) if head.bias else head.rows(model[head.weight]).sum(axis=1)
+            )
+        return sketch, offsets.astype(np.float32)
 
     def _output_layer(self, updates: Readable) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The evidence on the output layer, and that layer's part of the sample."""

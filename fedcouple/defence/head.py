@@ -1,7 +1,7 @@
 """Finds a model's output layer from its arrays alone."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise, repeat
 
 import numpy as np
@@ -13,6 +13,7 @@ MAX_CLASSES = 100_000
 _NEVER_OUTPUT = re.compile(
     r"embed|emb\b|wte|wpe|weight_[ih]h|recurrent|in_proj|qkv|c_attn|lora_|position", re.I
 )
+_VOCABULARY = re.compile(r"lm_head|vocab|predictions\.decoder", re.I)
 
 
 class AmbiguousOutputLayerError(FedcoupleError, ValueError):
@@ -28,6 +29,7 @@ class Head:
     outputs: int
     inputs: int
     transposed: bool  # stored as inputs × outputs, as Keras does
+    classifies: bool = True  # false where its shape says that the outputs may be values, tokens or features
 
     @property
     def classes(self) -> int:
@@ -114,9 +116,24 @@ def _is_inner(layer: Head, layers: list[Head]) -> bool:
     return stacked and bool(later) and layer.weight.isdigit()
 
 
+def _is_adapter(layer: Head, layers: list[Head]) -> bool:
+    """The second half of a low-rank pair: no biases, and a waist narrower than both ends."""
+    first = layers[max(layers.index(layer) - 1, 0)]
+    waist = first.outputs == layer.inputs < min(first.inputs, layer.outputs)
+    return waist and not (first.bias or layer.bias)
+
+
+def _classifies(head: Head, layers: list[Head]) -> bool:
+    """One output may be a regression. Outputs that match a side of an embedding are tokens or features."""
+    embeddings = [layer for layer in layers if layer is not head and not layer.bias]
+    matches = any(head.outputs in (layer.inputs, layer.outputs) for layer in embeddings)
+    return head.outputs > 1 and not matches and not _VOCABULARY.search(head.weight)
+
+
 def _unread(layers: list[Head], layout: Layout) -> list[Head]:
     """The layers whose outputs no other layer could take as its inputs."""
     possible = [a for a in layers if not _NEVER_OUTPUT.search(a.weight) and not _is_inner(a, layers)]
+    possible = [a for a in possible if not _is_adapter(a, layers)]
     unread = [a for a in possible if not any(b is not a and b.inputs == a.outputs for b in layers)]
     if possible and (last := possible[-1]) not in unread:
         ends_model = next(reversed(layout.spans)) in (last.weight, last.bias)
@@ -126,7 +143,7 @@ def _unread(layers: list[Head], layout: Layout) -> list[Head]:
 
 
 def find_head(layout: Layout, name: str | None = None) -> Head | None:
-    """The output layer, or None for a model without one. `name` is its weight's key, or "none"."""
+    """The output layer, or None if none can be read. `name` is its weight's key, or "none"."""
     if name == "none":
         return None
     layers = _linear_layers(layout)
@@ -139,9 +156,6 @@ def find_head(layout: Layout, name: str | None = None) -> Head | None:
         candidates = ", ".join(f"{layer.weight!r} ({layer.outputs} outputs)" for layer in found or layers)
         choices = f"one of: {candidates}; or to 'none'" if candidates else "'none'"
         raise AmbiguousOutputLayerError(f"The output layer {problem}. Set output_layer to {choices}.")
-    if found and found[0].classes > MAX_CLASSES:
-        raise FedcoupleError(
-            f"The output layer has {found[0].classes:,} classes; the limit is {MAX_CLASSES:,}. "
-            "Set output_layer to 'none' to screen without it."
-        )
-    return found[0] if found else None
+    if not found or found[0].classes > MAX_CLASSES:
+        return None
+    return replace(found[0], classifies=_classifies(found[0], layers))

@@ -1,15 +1,15 @@
 """One round of defence: clip and noise, check for coupling, screen, aggregate."""
 
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedcouple.defence.evidence import Evidence, Observer
 from fedcouple.defence.head import AmbiguousOutputLayerError, find_head
-from fedcouple.defence.layout import Layout
+from fedcouple.defence.layout import Arrays, Layout
 from fedcouple.defence.privacy import Guarantee, NoisedUpdates, Privacy
 from fedcouple.defence.rules.base import Aggregate, Mean, Round, Rule, shares
 from fedcouple.defence.screening.screen import Screen
@@ -72,20 +72,19 @@ class Pipeline:
         self.watch, self.weight_bound = CouplingWatch(), WeightBound()
         self._selects = screen is not None or not isinstance(rule, Mean)
         self._on_aggregate = privacy is not None and privacy.noise_on == "aggregate"
-        self._evidence_shape: list[int] | None = None
-        self._blank_screen = deepcopy(screen.state()) if screen else {}
         if privacy and self._on_aggregate and self._selects:
             privacy.void("updates are chosen by their content before the noise is added to their aggregate")
 
-    def fit(self, layout: Layout) -> None:
-        """Prepare for a model of this layout."""
+    def fit(self, layout: Layout) -> str:
+        """Prepare for a model of this layout. Returns why it has no output layer, if it has none."""
         try:
-            head = find_head(layout, self.output_layer)
-        except AmbiguousOutputLayerError:
-            if self.screen or self.output_layer:
+            head, lack = find_head(layout, self.output_layer), "Found no output layer."
+        except AmbiguousOutputLayerError as error:
+            if self.output_layer:
                 raise
-            head = None
+            head, lack = None, str(error)
         self.observer = Observer(layout, head)
+        return "" if head else lack
 
     def run(
         self,
@@ -106,7 +105,7 @@ class Pipeline:
             privacy.charge(seeded=self.seed is not None)
             if not self._on_aggregate:
                 seen = NoisedUpdates(updates, privacy.clips(updates), privacy.deviation, rng)
-                if not isinstance(self.rule, Mean):
+                if not isinstance(self.rule, Mean) or (self.screen and self.screen.validate):
                     seen = updates = seen.whole()
         screened = self.examine(number, seen, claims, population=population, comparable=comparable)
 
@@ -129,7 +128,9 @@ class Pipeline:
 
         model = self._next_model(updates, step, coefficients != 0) if coefficients.any() else None
         result = screened.settle(coefficients, aggregate.reason)
-        return model, replace(result, notices=(aggregate.notice,)) if aggregate.notice else result
+        return model, replace(
+            result, notices=(*result.notices, aggregate.notice)
+        ) if aggregate.notice else result
 
     def examine(
         self,
@@ -141,39 +142,38 @@ class Pipeline:
         comparable: bool = True,
     ) -> Screened:
         """The stages before aggregation. Models that share no starting point are not `comparable`."""
-        clients, privacy = updates.clients, self.privacy
+        clients, privacy, screen = updates.clients, self.privacy, self.screen
         if privacy:
             # The true sizes and norms are private, and a bound on influence needs equal weights.
             weights, norms = np.ones(len(clients)), np.full(len(clients), privacy.clipping_norm)
             capped = np.zeros(len(clients), bool)
         else:
             assert isinstance(updates, Updates)
-            weights, norms = self.weight_bound.bound(clients, claims), updates.norms
+            weights, norms = self.weight_bound.bound(clients, claims, updates.norms), updates.norms
+            if screen:
+                believed = [screen.watch_only or client in screen.trusted for client in clients]
+                weights = np.where(believed, claims, weights)
             capped = weights < claims
 
         evidence = coupling = None
         if comparable and (self._selects or not self._on_aggregate):
             evidence = self.observer.observe(updates, norms, population)
-            self._forget_another_model(evidence)
             coupling = self.watch.check(evidence)
-        if self.screen and evidence:
-            verdicts, shrinks = self.screen.judge(number, evidence)
-            weights = weights * [0 if v.outcome.kept_out else v.factor for v in verdicts]
-        else:
-            verdicts, shrinks = [Verdict(client) for client in clients], np.ones(len(clients))
-        result = RoundResult(number, verdicts, coupling, evidence, privacy.guarantee() if privacy else None)
+        verdicts, shrinks, notices = [Verdict(client) for client in clients], np.ones(len(clients)), []
+        if screen and evidence:
+            judged = screen.judge(number, evidence, weights, partial(self._candidate, updates))
+            verdicts, shrinks, notices = judged.verdicts, judged.shrinks, judged.notices
+            weights = weights * [verdict.factor for verdict in verdicts]
+            self.weight_bound.doubt(verdict.client for verdict in verdicts if verdict.outcome.kept_out)
+        guarantee = privacy.guarantee() if privacy else None
+        result = RoundResult(number, verdicts, coupling, evidence, guarantee, tuple(notices))
         return Screened(result, weights, shrinks, capped)
 
-    def _forget_another_model(self, evidence: Evidence) -> None:
-        """Evidence on a model with other layers or classes cannot be compared. Bans stand."""
-        shape = [evidence.layer_norms.shape[1], *evidence.row_sketches.shape[1:]]
-        if self._evidence_shape not in (None, shape):
-            self.watch = CouplingWatch()
-            if self.screen:
-                banned = dict(self.screen.banned)
-                self.screen.restore(deepcopy(self._blank_screen))
-                self.screen.banned.update(banned)
-        self._evidence_shape = shape
+    def _candidate(self, updates: Updates | NoisedUpdates, coefficients: np.ndarray) -> Arrays:
+        assert isinstance(updates, Updates)
+        if self.privacy and self._on_aggregate:
+            coefficients = coefficients * self.privacy.clips(updates)
+        return self._next_model(updates, updates.combine(coefficients), np.ones(len(updates), bool))
 
     def _aggregate(
         self, number: int, updates: Updates, weights: np.ndarray, rng: np.random.Generator
@@ -219,14 +219,17 @@ class Pipeline:
         return {name: stage for name, stage in stages.items() if stage}
 
     def state(self) -> dict[str, Any]:
-        stages = {name: stage.state() for name, stage in self._stages().items()}
-        return stages | {"evidence_shape": self._evidence_shape}
+        return {name: stage.state() for name, stage in self._stages().items()}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Continue from the state of a pipeline, which may have had other stages."""
+    def restore(self, state: dict[str, Any], recorded: Iterable[tuple[int, Evidence]] = ()) -> None:
+        """Continue from the state of a pipeline, which may have had other stages.
+
+        `recorded` is the evidence so far. It calibrates a filter that did not judge those rounds itself.
+        """
         for name, stage in self._stages().items():
             if name in state:
                 stage.restore(state[name])
-        self._evidence_shape = state.get("evidence_shape")
+        if self.screen and "calibration" not in state.get("screen", {}):
+            self.screen.catch_up(recorded)
         if self.privacy and "privacy" not in state:
             self.privacy.void("earlier rounds of this model were trained without noise")

@@ -1,7 +1,7 @@
 """What became of each update, and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -26,8 +26,16 @@ class Verdict:
     reason: str = ""
     weight: float = 0.0  # the update's coefficient in the step, known once the round is aggregated
     flip: tuple[int, int] | None = None  # the source and target classes that it is accused of
-    score: float | None = None  # the accusation's strength, in σ
+    score: float | None = None  # the strength of this update's evidence, as a standard score
     factor: float = 1.0  # what the screen multiplies its number of examples by, unless it is kept out
+
+    def weighed(self, factor: float, reason: str) -> "Verdict":
+        """With one more reason for less weight. A factor of 0 drops the update."""
+        if self.outcome.kept_out:
+            return self
+        outcome = Outcome.DOWN_WEIGHTED if factor else Outcome.DROPPED
+        reason = "; ".join(filter(None, [self.reason, reason]))
+        return replace(self, outcome=outcome, reason=reason, factor=self.factor * float(factor))
 
 
 def class_name(index: int, names: Sequence[str] | None) -> str:

@@ -5,12 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from fedcouple.coupling.spectral import split
-from fedcouple.defence.evidence import Evidence
+from fedcouple.coupling.robust import middle
+from fedcouple.coupling.spectral import Split, split
+from fedcouple.defence.evidence import SKETCH_WIDTH, TINY, Evidence
 
 WINDOW = 5  # rounds, as in the paper
-LEVEL = 0.03
+LEVEL = 0.006
+DISTINCT = (
+    0.9  # the variance that a cut must explain where clients have no past, since skew makes clusters too
+)
+MEMORY, CLIENTS_REMEMBERED = 0.8, 200
 ROWS_CHECKED = 2
 
 
@@ -23,38 +29,75 @@ class Coupling:
     share: float  # the smaller population's share: the estimate of λ
     explained: float  # how much of the variance along the top eigenvector lies between the two
     row: int | None  # the class whose output row shows it best; None for the update as a whole
-    updates: int
+    updates: int  # in the window
 
 
 class CouplingWatch:
-    """Tests the whole updates, and the output rows that moved most, over the last few rounds."""
+    """Tests the whole updates, and the output rows that moved most, over the last few rounds.
+
+    Honest clients with like data form clusters of their own. So each client is one point: how far its
+    updates in the window lie from its earlier ones, or the updates themselves while most clients are new.
+    """
 
     def __init__(self) -> None:
-        self._window: deque[tuple[np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=WINDOW)
+        self._past: dict[str, np.ndarray] = {}
+        # For each round: its clients, their points, their changes, and whether they had a past.
+        self._window: deque[tuple[list[str], np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=WINDOW)
 
     def check(self, evidence: Evidence) -> Coupling:
-        rows = evidence.row_sketches
-        self._window.append((evidence.sketch, rows, np.einsum("kcw,kcw->c", rows, rows)))
-        sketches, row_sketches, energies = zip(*self._window, strict=True)
-        views: dict[int | None, np.ndarray] = {
-            int(row): np.concatenate([rows[:, row] for rows in row_sketches])
-            for row in np.argsort(-np.sum(energies, axis=0))[:ROWS_CHECKED]
-        }
-        views[None] = np.concatenate(sketches)
-        splits = {row: split(points) for row, points in views.items()}
-        row = max(splits, key=lambda row: splits[row].explained)
+        self._add(evidence)
+        clients = [client for entry in self._window for client in entry[0]]
+        points, changes, known = (
+            np.concatenate([entry[part] for entry in self._window]) for part in (1, 2, 3)
+        )
+        places = np.unique(clients, return_inverse=True)[1]
+        by_change = 2 * len(set(places[known])) > places.max()
+        points = _means(changes[known], places[known]) if by_change else _means(points, places)
+
+        rows = points[:, SKETCH_WIDTH:].reshape(len(points), *evidence.row_sketches.shape[1:])
+        moved_most = np.argsort(-np.einsum("kcw,kcw->c", rows, rows))[:ROWS_CHECKED].tolist()
+        splits: dict[int | None, Split] = {row: split(rows[:, row]) for row in moved_most}
+        splits[None] = split(points[:, :SKETCH_WIDTH])
+        row = max(splits, key=lambda row: (-splits[row].p_value, row is not None, splits[row].explained))
         p_value = min(1.0, splits[row].p_value * len(splits))
         return Coupling(
-            coupled=p_value <= LEVEL,
+            coupled=bool(p_value <= LEVEL and (by_change or splits[row].explained > DISTINCT)),
             p_value=p_value,
             share=splits[row].share,
             explained=splits[row].explained,
             row=row,
-            updates=len(views[None]),
+            updates=len(clients),
         )
 
+    def _add(self, evidence: Evidence) -> None:
+        clients = evidence.clients
+        points = np.concatenate([evidence.sketch, evidence.row_sketches.reshape(len(clients), -1)], axis=1)
+        if self._window and self._window[0][1].shape[1] != points.shape[1]:  # another model
+            self._past.clear()
+            self._window.clear()
+        known = np.array([client in self._past for client in clients])
+        # Updates shrink as training goes on, so a client is held against its past on the round's own scale.
+        norms = evidence.norms
+        scaled = points / (np.sqrt(norms * max(middle(norms), norms.max() / 100))[:, None] + TINY)
+        before = np.array([self._past.pop(client, row) for client, row in zip(clients, scaled, strict=True)])
+        self._window.append((list(clients), points, scaled - before, known))
+        self._past.update(zip(clients, map(np.copy, MEMORY * before + (1 - MEMORY) * scaled), strict=True))
+        for client in list(self._past)[: -max(CLIENTS_REMEMBERED, len(clients))]:
+            del self._past[client]
+
     def state(self) -> dict[str, Any]:
-        return {"window": [list(entry) for entry in self._window]}
+        past = [list(self._past), np.array(list(self._past.values()))]
+        return {"rounds": [list(entry) for entry in self._window], "past": past}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._window = deque(map(tuple, state["window"]), maxlen=WINDOW)
+        """A checkpoint of version 0.2 or earlier names no clients, and starts a new window."""
+        self._window = deque(map(tuple, state.get("rounds", ())), maxlen=WINDOW)
+        self._past = dict(zip(*state.get("past", ((), ())), strict=True))
+
+
+def _means(points: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The mean of the points in each place."""
+    order = np.argsort(places, kind="stable")
+    _, starts, counts = np.unique(places[order], return_index=True, return_counts=True)
+    gather = csr_array((np.repeat(1 / counts, counts).astype("f"), order, [*starts, len(order)]))
+    return gather @ points

@@ -1,50 +1,75 @@
-"""Tells attacks from stray drops, and from the honest clients' answer to a model that took poison in."""
+"""Groups and dates what the detector finds in a replay. What counts as proof is the detector's business."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from fedcouple.defence.screening.cases import Flip
-from fedcouple.defence.verdicts import Outcome, Verdict
+import numpy as np
 
-BURST_ROUNDS, BURST_DROPS, BURST_SHARE = 5, 4, 0.1  # of the updates; honest runs lose about 0.01
-LONE_DROPS, LONE_SHARE = 5, 0.75  # of the client's own updates
-CLEAR = 3.0  # in σ
-BLATANT, BLATANT_DROPS = 9.0, 3  # in σ, and in one round
-DRAIN, PROOF = 1.5, 3.0  # in σ: one update at 4.5 names a client in an attack, and so do two at 3
-LONE_PROOF = 6.0  # in σ, for a single update on a poisoned model, where honest ones stray too
-FAINT = 1 / 3  # of an attack's highest score
-ABSORBED = 0.25  # of one round's step
+from fedcouple.defence.evidence import Evidence
+from fedcouple.defence.screening.cases import OPENING
+from fedcouple.defence.screening.reasons import Deed
+from fedcouple.defence.screening.screen import Screen
+from fedcouple.defence.screening.signals.flips import FlipScores
+from fedcouple.defence.screening.signals.scores import Flip
+from fedcouple.defence.verdicts import Verdict
 
-Replay = Mapping[int, Sequence[Verdict]]  # by round, in order
-Weights = Mapping[tuple[int, str], float]  # each update's share of its round's step, by round and client
-_History = Sequence[tuple[int, Verdict]]
+Rounds = Iterable[tuple[int, Evidence]]
 
 
 @dataclass(frozen=True)
 class Culprit:
     client: str
     since: int
-    flagged: list[int]  # the rounds, up to the one in which the detector bans it
-    strongest: float  # in σ
-    reason: str  # of that strongest update
+    flagged: list[int]  # the rounds in which its update was in doubt
+    strongest: float  # its highest score
+    reason: str  # of that update
 
 
 @dataclass(frozen=True)
-class Attack:
-    flip: Flip | None  # None for updates that did not come from ordinary training
-    culprits: list[Culprit]
-    suspects: list[str]  # flagged for the same thing, too weakly to be named
-    absorbed: int | None = None  # the round by which the model had taken it in
-    many_sources: bool = False  # the flip's target draws on many classes, as a backdoor's does
+class Finding:
+    """One attack."""
 
-    @property
-    def since(self) -> int:
-        return min(culprit.since for culprit in self.culprits)
+    flip: Flip | None  # None where no classes can be named
+    many_sources: bool  # the flip's target draws on many classes, as a backdoor's does
+    since: int
+    culprits: list[Culprit]
+    suspects: list[str]  # in doubt for the same thing, without proof
 
     @property
     def clients(self) -> list[str]:
         return [culprit.client for culprit in self.culprits]
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    number: int
+    verdict: Verdict
+    deed: Deed
+    since: int  # when its case was opened
+    proven: bool
+    firm: bool
+
+    @property
+    def kind(self) -> Flip | int | None:
+        return self.deed.flip[1] if self.deed.flip and self.deed.many_sources else self.deed.flip
+
+
+@dataclass
+class Replay:
+    """What a fresh detector makes of recorded rounds. It bans nobody, so that it sees every update."""
+
+    verdicts: dict[int, list[Verdict]] = field(default_factory=dict)
+    calibrated_from: int | None = None
+    has_head: bool = False
+    notices: list[str] = field(default_factory=list)
+    doubts: dict[str, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))  # by client
+
+    @property
+    def held(self) -> dict[str, int]:
+        """The clients that it would keep out for long, each with the round from which."""
+        firm = {client: [d.since for d in doubts if d.firm] for client, doubts in self.doubts.items()}
+        return {client: min(rounds) for client, rounds in firm.items() if rounds}
 
 
 def by_name(client: str) -> tuple[int, str]:
@@ -52,132 +77,90 @@ def by_name(client: str) -> tuple[int, str]:
     return len(client), client
 
 
-def _charged(verdict: Verdict, flip: Flip | None) -> bool:
-    # A client that is already banned is no longer scored.
-    return verdict.outcome.kept_out and verdict.score is not None and verdict.flip == flip
+def replay(rounds: Rounds, screen: Screen) -> Replay:
+    found = Replay()
+    for number, evidence in rounds:
+        if screen.calibrated and found.calibrated_from is None:
+            found.calibrated_from = number
+        judged = screen.judge(number, evidence)
+        found.verdicts[number] = judged.verdicts
+        found.has_head |= evidence.classes > 0
+        found.notices += [notice for notice in judged.notices if notice not in found.notices]
+        for verdict in judged.verdicts:
+            if verdict.client in judged.findings:
+                ruling, deed = judged.findings[verdict.client]
+                doubt = _Doubt(number, verdict, deed, ruling.case.since, ruling.proven, ruling.case.firm)
+                found.doubts[verdict.client].append(doubt)
+    return found
 
 
-def _burst(replay: Replay, flip: Flip | None) -> int | None:
-    """The first round from which several clients are dropped far more often than honest ones are."""
-    numbers = list(replay)
-    dropped = [[v for v in replay[number] if _charged(v, flip)] for number in numbers]
-    for at in range(len(numbers)):
-        window = dropped[at : at + BURST_ROUNDS]
-        clients = [verdict.client for verdicts in window for verdict in verdicts]
-        updates = sum(len(replay[number]) for number in numbers[at : at + BURST_ROUNDS])
-        # A model can learn a backdoor in one round, after which its teachers have nothing left to show.
-        if sum((verdict.score or 0) >= BLATANT for verdict in dropped[at]) >= BLATANT_DROPS:
-            return numbers[at]
-        # One odd round happens to honest clients too, while a young model lurches.
-        joint = sum(sum((v.score or 0) >= CLEAR for v in verdicts) > 1 for verdicts in window)
-        if joint >= min(2, len(window)) and len(clients) >= max(BURST_DROPS, BURST_SHARE * updates):
-            # A stray drop just ahead of the burst is no part of it.
-            first = [verdict.client for verdict in dropped[at]]
-            if len(first) > 1 or any(clients.count(client) > 1 for client in first):
-                return numbers[at]
-    return None
+def _culprit(client: str, doubts: Sequence[_Doubt]) -> Culprit:
+    since = min(doubt.since for doubt in doubts if doubt.proven)
+    doubts = [doubt for doubt in doubts if doubt.number >= since]
+    strongest = max((doubt.verdict for doubt in doubts), key=lambda verdict: verdict.score or 0)
+    return Culprit(
+        client, doubts[0].number, [d.number for d in doubts], strongest.score or 0, strongest.reason
+    )
 
 
-def _lone_start(history: _History, flip: Flip | None) -> int | None:
-    """Where a client's own record proves an attack, the round in which that began."""
-    charged = [_charged(verdict, flip) for _, verdict in history]
-    drops = [at for at, dropped in enumerate(charged) if dropped]
-    banned = any(history[at][1].outcome is Outcome.BANNED for at in drops)
-    for count, at in enumerate(drops):
-        streak = drops[count : count + LONE_DROPS]
-        share = len(streak) / (streak[-1] - at + 1)
-        if (banned and share >= LONE_SHARE / 3) or (len(streak) == LONE_DROPS and share >= LONE_SHARE):
-            return history[at][0]
-    return None
-
-
-def _culprit(history: _History, flip: Flip | None, start: int) -> Culprit | None:
-    """A CUSUM over the client's updates from `start` on, so that scattered weak drops never add up."""
-    flagged: list[tuple[int, Verdict]] = []
-    total, proven = 0.0, False
-    for number, verdict in history:
-        if number >= start:
-            charged = _charged(verdict, flip)
-            flagged += [(number, verdict)] * charged
-            total = max(0.0, total + charged * (verdict.score or 0) - DRAIN)
-            proven |= total >= PROOF or (charged and verdict.outcome is Outcome.BANNED)
-    # Being flagged once, with a clean update before and after, is how chance looks.
-    later = [number for number, _ in history if number >= start]
-    if not proven or (len(flagged) == 1 and flagged[0][0] not in (later[0], later[-1])):
-        return None
-    strongest = max((verdict for _, verdict in flagged), key=lambda verdict: verdict.score or 0)
-    rounds = [number for number, _ in flagged]
-    reason = strongest.reason.rpartition(" σ")[0] + " σ"
-    return Culprit(strongest.client, rounds[0], rounds, strongest.score or 0, reason)
-
-
-def _attack(replay: Replay, histories: Mapping[str, _History], flip: Flip | None) -> Attack | None:
-    starts = [_burst(replay, flip), *(_lone_start(history, flip) for history in histories.values())]
-    if (start := min((number for number in starts if number is not None), default=None)) is None:
-        return None
-    culprits, suspects = [], []
-    for client in sorted(histories, key=by_name):
-        if culprit := _culprit(histories[client], flip, start):
-            culprits.append(culprit)
-        elif any(number >= start and _charged(verdict, flip) for number, verdict in histories[client]):
-            suspects.append(client)
-    return Attack(flip, culprits, suspects) if culprits else None
-
-
-def _absorbed(attack: Attack, replay: Replay, weights: Weights) -> int | None:
-    total = 0.0
-    for number in replay:
-        total += sum(weights.get((number, c.client), 0) for c in attack.culprits) * (number >= attack.since)
-        if total >= ABSORBED:
-            return number
-    return None
-
-
-def _sifted(attack: Attack, replay: Replay, weights: Weights) -> Attack:
-    """Without the clients that score far below the others, unless absorbed poison accounts for that."""
-    level = min(FAINT * max(culprit.strongest for culprit in attack.culprits), DRAIN + PROOF)
-    firm = replace(attack, culprits=[culprit for culprit in attack.culprits if culprit.strongest >= level])
-    absorbed = _absorbed(firm, replay, weights)
-
-    def stands(culprit: Culprit) -> bool:
-        if absorbed is None or culprit.since <= absorbed:
-            return culprit in firm.culprits
-        return len(culprit.flagged) > 1 or culprit.strongest >= LONE_PROOF
-
-    named = [culprit for culprit in attack.culprits if stands(culprit)]
-    faint = [culprit.client for culprit in attack.culprits if culprit not in named]
-    return Attack(attack.flip, named, sorted([*attack.suspects, *faint], key=by_name), absorbed)
-
-
-def _distorts(attack: Attack, flip: Flip | None) -> bool:
-    """Whether a model that holds this attack's poison makes honest clients look guilty of that charge."""
-    return attack.flip is None or flip is None or bool(set(attack.flip) & set(flip))
-
-
-def find_attacks(replay: Replay, weights: Weights) -> tuple[list[Attack], list[Attack]]:
-    """The attacks, earliest first, and the apparent ones that a poisoned model explains as well."""
-    histories: dict[str, list[tuple[int, Verdict]]] = defaultdict(list)
-    accused: dict[Flip | None, set[str]] = defaultdict(set)
-    for number, verdicts in replay.items():
-        for verdict in verdicts:
-            histories[verdict.client].append((number, verdict))
-            if _charged(verdict, verdict.flip):
-                accused[verdict.flip].add(verdict.client)
-    candidates = [
-        _sifted(attack, replay, weights)
-        for flip, clients in accused.items()
-        if (attack := _attack(replay, {client: histories[client] for client in clients}, flip))
-    ]
-    candidates.sort(key=lambda attack: (attack.since, -sum(len(c.flagged) for c in attack.culprits)))
-    attacks: list[Attack] = []
-    echoes = []
-    for candidate in candidates:
-        related = [attack for attack in attacks if _distorts(attack, candidate.flip)]
-        if set(candidate.clients) <= {client for attack in related for client in attack.clients}:
-            if not (candidate.flip and all(a.flip and a.since == candidate.since for a in related)):
-                continue  # a side effect of an attack that these clients are already named for
-        elif any(attack.absorbed is not None and attack.absorbed < candidate.since for attack in related):
-            echoes.append(candidate)
+def findings_of(found: Replay) -> list[Finding]:
+    """The attacks, earliest first."""
+    proven: dict[Flip | int | None, dict[str, _Doubt]] = defaultdict(dict)
+    for client, doubts in found.doubts.items():
+        for doubt in doubts:
+            if doubt.proven:
+                proven[doubt.kind].setdefault(client, doubt)
+    findings: list[Finding] = []
+    for kind, firsts in sorted(proven.items(), key=lambda entry: (entry[0] is None, -len(entry[1]))):
+        # A flip also echoes on other pairs of classes and on the update as a whole.
+        named = {client for finding in findings for client in finding.clients}
+        deed = next(iter(firsts.values())).deed
+        apart = deed.flip and not any(set(deed.flip) & set(f.flip or ()) for f in findings)
+        if firsts.keys() <= named and not apart:
             continue
-        attacks.append(candidate)
-    return attacks, echoes
+        culprits = [_culprit(client, found.doubts[client]) for client in sorted(firsts, key=by_name)]
+        alike = {c for c, doubts in found.doubts.items() if any(d.kind == kind for d in doubts)}
+        since = min(culprit.since for culprit in culprits)
+        suspects = sorted(alike - firsts.keys() - named, key=by_name)
+        findings.append(Finding(deed.flip, deed.many_sources, since, culprits, suspects))
+    return sorted(findings, key=lambda finding: finding.since)
+
+
+def backdated(findings: Sequence[Finding], rounds: Rounds, screen: Screen) -> list[Finding]:
+    """Looks back for each flip's beginning, which can lie before the first alarm.
+
+    The detector must search all pairs and clients. Once those are known, far weaker evidence is enough.
+    """
+    leanings: list[list[tuple[int, str, float]]] = [[] for _ in findings]
+    flips = [(finding, each) for finding, each in zip(findings, leanings, strict=True) if finding.flip]
+    for number, evidence in rounds if flips else ():
+        scores = screen.judge(number, evidence).signals.get(tuple)
+        for row, client in enumerate(evidence.clients):
+            for finding, each in flips:
+                if client in finding.clients and isinstance(scores, FlipScores) and finding.flip:
+                    column = scores.column(row, finding.flip)
+                    each.append((number, client, 0 if column is None else float(scores.leaning[row, column])))
+    return [_dated(finding, each) for finding, each in zip(findings, leanings, strict=True)]
+
+
+def _dated(finding: Finding, leanings: list[tuple[int, str, float]]) -> Finding:
+    """The likeliest round from which the named clients leaned as they do now, and not as their peers do."""
+    if not leanings:
+        return finding
+    numbers, clients, values = (np.array(column) for column in zip(*leanings, strict=True))
+    measured = values != 0  # there is no leaning before there are peers
+    before = measured & (numbers < finding.since)
+    halfway = max(np.median(values[numbers >= finding.since]) / 2, 0)
+    gains = np.bincount(numbers[before], values[before] - halfway, finding.since + 1)
+    since = finding.since - int(np.cumsum(gains[::-1]).argmax())
+
+    # A round is clean only if these clients were seen before it to be like the others.
+    earlier = measured & (numbers < since)
+    means = [values[earlier & (clients == client)].mean() for client in set(clients[earlier])]
+    if not means or sum(means) > OPENING * len(means) ** 0.5:
+        since = 1
+    culprits = [
+        replace(c, since=int(numbers[(clients == c.client) & (numbers >= since)].min(initial=c.since)))
+        for c in finding.culprits
+    ]
+    return replace(finding, since=since, culprits=culprits if since < finding.since else finding.culprits)

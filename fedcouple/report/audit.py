@@ -1,53 +1,58 @@
 """Replays the detector over a run's evidence. It never reads a simulation's ground truth."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from json import dumps
 from pathlib import Path
 from typing import Any
 
 from fedcouple.defence.screening.screen import Screen
-from fedcouple.defence.verdicts import Outcome, class_name
-from fedcouple.report.attacks import Attack, Replay, by_name, find_attacks
-from fedcouple.report.dating import backdated
-from fedcouple.report.naming import properly_named
-from fedcouple.report.overwriting import Overwriting, find_overwriting
-from fedcouple.runs.folder import Line, RunFolder
+from fedcouple.defence.verdicts import Verdict, class_name
+from fedcouple.report.attacks import Finding, Replay, backdated, by_name, findings_of, replay
+from fedcouple.runs.folder import RunFolder
+from fedcouple.runs.gaps import find_gaps, spans
+
+NOISE = "The run used differential privacy or clients' own noise, which can hide an attack."
 
 
 @dataclass(frozen=True)
 class Audit:
     classes: Sequence[str] | None
-    rounds: int  # recorded
-    replay: Replay  # of the rounds that have evidence
-    attacks: list[Attack]
+    rounds: int  # that the run did
+    replay: Mapping[int, Sequence[Verdict]]  # of the rounds that have evidence
+    attacks: list[Finding]
+    doubts: dict[str, int]  # clients held without proof, each with the round from which
+    blind: bool  # whether an attack could have begun unseen
     limits: list[str]  # what the evidence cannot show
-    overwriting: Overwriting | None
 
     @property
     def clients(self) -> list[str]:
         return sorted({client for attack in self.attacks for client in attack.clients}, key=by_name)
 
     @property
+    def attacked(self) -> bool | None:
+        return True if self.attacks else None if self.blind or self.doubts else False
+
+    @property
     def last_clean_round(self) -> int | None:
-        """0 where the first round is already attacked, and None where there is no evidence."""
-        if self.attacks:
-            return self.attacks[0].since - 1
-        return self.overwriting.round - 1 if self.overwriting else max(self.replay, default=None)
+        """The round before the first sign of an attack. Finding none clears no round."""
+        return min(self.attacks[0].since, *self.doubts.values(), self.rounds) - 1 if self.attacks else None
 
     @property
     def headline(self) -> str:
-        if not self.attacks and self.overwriting:
-            return f"The model was overwritten in round {self.overwriting.round}"
-        if not self.attacks:
-            return "No attack found" if self.replay else "No evidence to audit"
-        if len(self.attacks) == 1:
+        if len(self.attacks) > 1:
+            return f"{len(self.attacks)} attacks by {counted(len(self.clients), 'client')}"
+        if self.attacks:
             return self.describe(self.attacks[0])
-        return f"{len(self.attacks)} attacks by {counted(len(self.clients), 'client')}"
+        if not self.replay:
+            return "No evidence to audit"
+        if self.doubts:
+            return f"Cannot tell an attack from a change of data in round {min(self.doubts.values())}"
+        return "Found nothing, but could have missed an attack" if self.blind else "No attack found"
 
-    def describe(self, attack: Attack) -> str:
-        deed = "sent forged updates"
+    def describe(self, attack: Finding) -> str:
+        deed = "sent updates that work against the model"
         if attack.flip:
             source, target = (class_name(index, self.classes) for index in attack.flip)
             deed = f"relabelled {'many classes' if attack.many_sources else source} as {target}"
@@ -59,62 +64,52 @@ def counted(count: int, noun: str) -> str:
 
 
 def audit(folder: RunFolder) -> Audit:
-    classes, lines = folder.about.get("classes"), folder.rounds()
-    last = lines[-1]["round"] if lines else 0
-    screen, replay, has_head = Screen(class_names=classes), {}, False
-    norms, flagged_rows = {}, {}
-    for number, evidence in folder.evidence(until=last):
-        replay[number], norms[number] = screen.judge(number, evidence)[0], evidence.norms
-        for verdict, rows in zip(replay[number], evidence.row_sketches, strict=True):
-            if verdict.flip:
-                flagged_rows[number, verdict.client] = rows.copy()
-        has_head |= evidence.classes > 0
-    weights = {(line["round"], u["client"]): u["weight"] for line in lines for u in line["updates"]}
-    overwriting = find_overwriting(replay, norms, weights)
-    attacks, echoes = find_attacks(overwriting.readable(replay) if overwriting else replay, weights)
-    attacks = properly_named(attacks, flagged_rows)
-    # Boosting magnifies a client's honest leanings too, and looking back for those would always succeed.
-    boosted_in = overwriting.round if overwriting else None
-    attacks = [a if a.since == boosted_in else backdated(a, folder.evidence(until=a.since)) for a in attacks]
+    classes, last, settings = folder.about.get("classes"), folder.last_round(), folder.settings()
+    trusted = settings["strategy"].get("trusted-clients", ()) if "strategy" in settings else ()
+
+    def screen() -> Screen:
+        return Screen(class_names=classes, bans=False, trusted_clients=trusted)
+
+    found = replay(folder.evidence(last, skip_damaged=True), screen())
+    attacks = backdated(findings_of(found), folder.evidence(last, skip_damaged=True), screen())
     attacks.sort(key=lambda attack: attack.since)
+    named = {client for attack in attacks for client in attack.clients}
+    doubts = {client: since for client, since in found.held.items() if client not in named}
 
-    limits = _gaps(lines, replay)
-    if replay and not has_head:
-        limits.append("The model has no class output layer, so label flips cannot be seen.")
-    if attacks and (alarm := min(c.flagged[0] for c in attacks[0].culprits)) > attacks[0].since:
-        limits.append(
-            f"The first alarm came in round {alarm}; the start is estimated by looking back from it."
-        )
-    if overwriting:
-        limits.append(overwriting.consequence)
-    elif absorbed := [attack.absorbed for attack in attacks if attack.absorbed is not None]:
-        limits.append(
-            f"The model had taken in poison by round {min(absorbed)}. From then on attackers stand out less, "
-            "so some may be missing here."
-        )
-    if echoing := {c for echo in echoes for c in echo.clients} - {c for a in attacks for c in a.clients}:
-        limits.append(
-            f"Not named: {counted(len(echoing), 'client')} flagged only after that, in a way that honest "
-            "training on a poisoned model also produces."
-        )
-    return Audit(classes, last, replay, attacks, limits, overwriting)
+    blind_spots = list(map(str, find_gaps(folder, read=found.verdicts, until=last)))
+    noised = any(settings.get("training", {}).get(key) for key in ("gradient-noise", "update-noise"))
+    if noised or any("privacy" in line and line["round"] in found.verdicts for line in folder.rounds()):
+        blind_spots.append(NOISE)
+    if found.verdicts and found.calibrated_from is None:
+        blind_spots.append("Too few clients took part twice for the detector to learn what is usual.")
+    limits = [*blind_spots, *_limits(found, attacks, doubts)]
+    return Audit(
+        classes, last, found.verdicts, attacks, doubts, bool(blind_spots or not found.verdicts), limits
+    )
 
 
-def _gaps(lines: Sequence[Line], replay: Replay) -> list[str]:
-    judged = [line for line in lines if any(u["verdict"] != Outcome.REJECTED for u in line["updates"])]
-    missing = [line for line in judged if line["round"] not in replay]
-    withheld = sum("privacy" in line for line in missing)
-    gaps = []
-    if withheld:
-        gaps.append(
-            f"Evidence was withheld in {counted(withheld, 'round')}: with differential privacy's noise on "
-            "the aggregate, nothing is recorded of single updates."
+def _limits(found: Replay, attacks: Sequence[Finding], doubts: Mapping[str, int]) -> list[str]:
+    limits = []
+    if doubts:
+        limits.append(
+            f"Not accused: {', '.join(sorted(doubts, key=by_name))}. Their updates changed from round "
+            f"{min(doubts.values())} in a way that poisoning produces, but so can new data."
         )
-    if lost := len(missing) - withheld:
-        gaps.append(f"The evidence of {counted(lost, 'round')} is missing from the run folder.")
-    if any("privacy" in line and line["round"] in replay for line in judged):
-        gaps.append("The run used differential privacy, whose clipping and noise can hide an attack.")
-    return gaps
+    if attacks:
+        alarm = min(culprit.flagged[0] for culprit in attacks[0].culprits)
+        if alarm > attacks[0].since:
+            limits.append(f"The first alarm came in round {alarm}; the start is estimated by looking back.")
+        limits.append(
+            "Attackers stand out less once a model has learned their poison, so some may be missing."
+        )
+    elif found.calibrated_from:
+        limits.append(
+            f"An attack already under way in {spans(range(1, found.calibrated_from))} can pass for "
+            "a site that is merely different, and a faint one for chance. So no round is called clean."
+        )
+    if found.verdicts and not found.has_head:
+        limits.append("The model has no output layer that can be read, so no flip can be named.")
+    return limits
 
 
 def clean_checkpoint(folder: RunFolder, found: Audit) -> int | None:
@@ -140,16 +135,13 @@ def restart_command(folder: RunFolder, found: Audit, path: Path) -> list[str] | 
 def findings(folder: RunFolder, found: Audit, path: Path) -> dict[str, Any]:
     """The audit as plain values."""
     command = restart_command(folder, found, path)
-    conclusive = found.attacks or (found.replay and not found.overwriting)
     return {
-        "attacked": bool(found.attacks) if conclusive else None,
+        "attacked": found.attacked,
         "rounds": found.rounds,
         "rounds_audited": len(found.replay),
-        "attacks": [
-            {"description": found.describe(attack), "since": attack.since, **asdict(attack)}
-            for attack in found.attacks
-        ],
+        "attacks": [{"description": found.describe(attack), **asdict(attack)} for attack in found.attacks],
         "clients": found.clients,
+        "doubts": found.doubts,
         "last_clean_round": found.last_clean_round,
         "checkpoint": clean_checkpoint(folder, found),
         "restart": command and shlex.join(command),

@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,6 +18,7 @@ from fedcouple import __version__
 from fedcouple.defence.evidence import Evidence
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs.storage import read_json, unpack, write_atomically, write_json
+from fedcouple.runs.upgrade import Upgrade
 
 FORMAT = 1
 _ROUND_NAME = re.compile("[0-9]{6}|[1-9][0-9]{6,}")
@@ -165,10 +167,11 @@ class RunFolder:
         self, until: int | None = None, since: int = 1, *, skip_damaged: bool = False
     ) -> Iterator[tuple[int, Evidence]]:
         """The evidence of each round that has some. `find_gaps` tells what is left out."""
+        upgrade = Upgrade(self.rounds)
         for number in self.numbers_of("evidence"):
             if since <= number and (until is None or number <= until):
                 try:
-                    yield number, self._read("evidence", number, Evidence)
+                    yield number, self._read("evidence", number, partial(upgrade.evidence, number))
                 except FedcoupleError:
                     if not skip_damaged:
                         raise

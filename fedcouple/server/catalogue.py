@@ -23,7 +23,7 @@ from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.server import trusted
 from fedcouple.settings import describe_error
 from fedcouple.strategies.base import DefendedStrategy
-from fedcouple.strategies.options import Options
+from fedcouple.strategies.options import Options, ScreenOptions
 from fedcouple.tasks.task import Task
 
 FILTER, PRIVATE, TRUSTING = "coupling-filter", "dp-fedavg", "fltrust"
@@ -83,8 +83,14 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
             raise SettingsError(problems)
         return own
 
-    screen = build(Screen, take("cap_participation")) if name == FILTER else None
     rule_name = str(given.pop("aggregator", "fedavg")) if name == FILTER else name
+    screen = None
+    if name == FILTER:
+        screening = take(*(key for key in ScreenOptions.__annotations__ if key != "validate"))
+        # In front of FLTrust, the trusted examples are that rule's.
+        if rule_name != TRUSTING and (examples := take(*trusted.SET_OPTIONS)):
+            screening["validate"] = build(partial(trusted.TrustedLosses, config, task), examples)
+        screen = build(Screen, screening)
     if rule_name not in RULES:
         key, known = (
             ("aggregator", [*RULES]) if name == FILTER else ("name", [FILTER, *RULES, "an import path"])

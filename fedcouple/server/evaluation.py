@@ -14,7 +14,7 @@ from fedcouple.defence.layout import Arrays
 from fedcouple.scenario.trigger import stamped
 from fedcouple.seeds import stream
 from fedcouple.tasks.models import build_model
-from fedcouple.tasks.task import Schema, Task
+from fedcouple.tasks.task import Examples, Schema, Task
 from fedcouple.tasks.tuning import for_evaluation, pick_device, tuned
 from fedcouple.tasks.weights import load_arrays
 
@@ -41,6 +41,18 @@ def scores_of(labels: np.ndarray, predictions: np.ndarray, classes: int) -> dict
             round(float(2 * h / (n + m)), 6) if n else None for h, n, m in zip(hits, held, named, strict=True)
         ],
     }
+
+
+@torch.inference_mode()
+def losses_of(model: nn.Module, arrays: Arrays, schema: Schema, examples: Examples) -> np.ndarray:
+    """The cross-entropy of each example."""
+    load_arrays(model, arrays)
+    device, losses = next(model.parameters()).device, []
+    for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // 256)):
+        batch = examples.take(rows)
+        logits = model.eval()(torch.from_numpy(schema.features(batch.inputs)).to(device)).float().cpu()
+        losses.append(nn.functional.cross_entropy(logits, torch.tensor(batch.labels), reduction="none"))
+    return torch.cat(losses).numpy()
 
 
 class Evaluator:

@@ -53,21 +53,19 @@ class _Run:
         network = initial_model(self.config, task.schema)
         self.evaluator = Evaluator(network, task, self.truth.backdoor_target if self.truth else None)
         self.done, self.pardoned = 0, list[str]()
+        self.model: Arrays = arrays_of(network)
         if checkpoint := writer.folder.checkpoint():
-            load_arrays(network, checkpoint.model)
+            load_arrays(network, checkpoint.model)  # raises unless it fits
+            self.model = {name: checkpoint.model[name] for name in self.model}
             self._continue_from(checkpoint)
         self.charged = None if scenario else self.strategy.pipeline.privacy  # noise that cannot be redrawn
         if self.charged:
             restore_charges(writer.folder, self.charged)
-        self.model: Arrays = arrays_of(network)
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
-        self.done, pipeline = checkpoint.round, self.strategy.pipeline
-        pipeline.restore(checkpoint.defence)
-        if pipeline.screen and "screen" not in checkpoint.defence:
-            # The earlier rounds ran without the filter, but their evidence can still calibrate it.
-            for number, evidence in self.writer.folder.evidence(until=self.done, skip_damaged=True):
-                pipeline.screen.judge(number, evidence)
+        self.done = checkpoint.round
+        recorded = self.writer.folder.evidence(until=self.done, skip_damaged=True)
+        self.strategy.pipeline.restore(checkpoint.defence, recorded)
         self.pardoned = self.config.federation.pardon
         granted = checkpoint.pardoned if self.writer.folder.own_rounds() else []
         for client in set(self.pardoned) - set(granted):

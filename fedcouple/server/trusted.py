@@ -1,4 +1,4 @@
-"""The server's trusted examples, and the update that it trains on them for FLTrust.
+"""The server's trusted examples, with a model's losses on them and the update that FLTrust trains on them.
 
 Checking the settings builds these too, so torch is loaded only when the first update is asked for.
 """
@@ -20,7 +20,8 @@ from fedcouple.tasks.task import Examples, Task
 if TYPE_CHECKING:
     from torch import nn
 
-OPTIONS = ("trusted_examples", "trusted_path", "trusted_steps")
+SET_OPTIONS = ("trusted_examples", "trusted_path")
+OPTIONS = (*SET_OPTIONS, "trusted_steps")
 
 
 def trusted_set(config: Config, task: Task, count: int | None, path: str | None) -> Examples:
@@ -47,7 +48,42 @@ def trusted_set(config: Config, task: Task, count: int | None, path: str | None)
     )
 
 
-class TrustedTrainer:
+class _OnTrustedSet:
+    def __init__(self, config: Config, task: Task | None, count: int | None, path: str | None) -> None:
+        """Without a task it only checks the options."""
+        self.config = config
+        if task:
+            self.schema, self.examples = task.schema, trusted_set(config, task, count, path)
+
+    @cached_property
+    def _network(self) -> "nn.Module":
+        from fedcouple.server.evaluation import initial_model
+
+        return initial_model(self.config, self.schema)
+
+
+class TrustedLosses(_OnTrustedSet):
+    """The filter's `validate`."""
+
+    @checked
+    def __init__(
+        self,
+        config: Config,
+        task: Task | None,
+        /,
+        *,
+        trusted_examples: Count | None = None,
+        trusted_path: str | None = None,
+    ) -> None:
+        super().__init__(config, task, trusted_examples, trusted_path)
+
+    def __call__(self, model: Arrays) -> np.ndarray:
+        from fedcouple.server.evaluation import losses_of
+
+        return losses_of(self._network, model, self.schema, self.examples)
+
+
+class TrustedTrainer(_OnTrustedSet):
     """The server's own update. As published, it takes as many steps as a client does, in whole passes."""
 
     @checked
@@ -61,23 +97,14 @@ class TrustedTrainer:
         trusted_path: str | None = None,
         trusted_steps: Count | None = None,
     ) -> None:
-        """Without a task it only checks the options."""
         if not trusted_examples and not trusted_path:
             advice = "set it (the published size is 100) or strategy.trusted-path"
             raise SettingsError([f"strategy.trusted-examples: fltrust needs a trusted set; {advice}"])
-        self.config = config
+        super().__init__(config, task, trusted_examples, trusted_path)
         if task:
-            self.schema = task.schema
-            self.examples = trusted_set(config, task, trusted_examples, trusted_path)
             held = config.data.examples_per_client or len(task.train) / config.federation.clients
             training = config.training
             self.steps = trusted_steps or training.epochs * math.ceil(held / training.batch_size)
-
-    @cached_property
-    def _network(self) -> "nn.Module":
-        from fedcouple.server.evaluation import initial_model
-
-        return initial_model(self.config, self.schema)
 
     def __call__(self, number: int, model: Arrays) -> dict[str, np.ndarray]:
         from fedcouple.server.evaluation import seeding

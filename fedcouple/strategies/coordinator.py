@@ -20,6 +20,7 @@ from fedcouple.defence.updates import Updates, low_median
 from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.defence.weights import WeightBound
 from fedcouple.errors import FedcoupleError
+from fedcouple.runs.ledger import restore_charges, save_charges
 from fedcouple.strategies.combinations import refuse_unsafe_callers
 from fedcouple.strategies.deltas import SmallReply
 from fedcouple.strategies.forms import counterparts
@@ -83,7 +84,6 @@ class Coordinator:
         self.rounds_done = 0
         self.last_round: RoundResult | None = None
         self.evaluation_rejections: list[Verdict] = []
-        self.unnamed: set[str] = set()  # clients without a registered name, who may have been here before
         self._watches_for_deltas = clients_send is None and screen is not None and privacy is None
         self._small_reply: SmallReply | None = None
         self._layout: Layout | None = None
@@ -97,7 +97,10 @@ class Coordinator:
         self._resumes = False
         self._recording = None if run_folder is None else Recording(run_folder, name, class_names)
         if self._recording and (checkpoint := self._recording.folder.checkpoint()):
-            self.pipeline.restore(checkpoint.defence)
+            recorded = self._recording.folder.evidence(until=checkpoint.round, skip_damaged=True)
+            self.pipeline.restore(checkpoint.defence, recorded)
+            if privacy:
+                restore_charges(self._recording.folder, privacy)
             self.model, self.rounds_done, self._resumes = checkpoint.model, checkpoint.round, True
 
     @property
@@ -128,8 +131,7 @@ class Coordinator:
         return self.model
 
     def note_unnamed(self, clients: Iterable[str]) -> None:
-        self.unnamed.update(clients)
-        if self.unnamed and self.pipeline.screen:
+        if any(clients) and self.pipeline.screen:
             self.notice(
                 "Some nodes have no registered name, so they may be unauthenticated. Unless the SuperLink "
                 "runs with --enable-supernode-auth, a node can shed its ban by reconnecting under a new id."
@@ -204,6 +206,8 @@ class Coordinator:
             arrays, result = self.pipeline.run(
                 number, updates, claims, seats=len(self._asked or ()), **context
             )
+            if self._recording and self.pipeline.privacy:  # the model goes out before its round is recorded
+                save_charges(self._recording.folder, self.pipeline.privacy)
             self.model = arrays or sent
             return arrays and self._as_replied(arrays, updates), result
 
@@ -248,13 +252,9 @@ class Coordinator:
 
     def _fit(self, layout: Layout) -> None:
         if layout is not self._layout:
-            self.pipeline.fit(layout)
+            if lack := self.pipeline.fit(layout):
+                self.notice(f"{lack} Updates are judged on all layers together, and no flip can be named.")
             self._layout = layout
-            if self.pipeline.observer.head is None:
-                self.notice(
-                    "Found no class output layer, so label flips cannot be named. "
-                    "Intake, the norm bound and the spectral check still apply."
-                )
         if not self.model:
             self.notice("The first model is empty, so its round is averaged without screening.")
 

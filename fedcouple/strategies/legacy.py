@@ -39,11 +39,16 @@ Metrics = dict[str, Scalar]
 MetricsAggregator = Callable[[list[tuple[int, Metrics]]], Metrics]
 
 
+def _as_list(model: Arrays) -> list[Any]:
+    return list(model.values())
+
+
 class CouplingFilter(Coordinated, FedAvg):
     """Drops poisoned updates and bans the clients that keep sending them. It needs no argument.
 
     It takes the keyword arguments of the legacy FedAvg, and those that `fedcouple.strategies.CouplingFilter`
-    adds. Arrays have no names here, so `output_layer` is the position of the weight.
+    adds. Arrays have no names here, so `output_layer` is the position of the weight, and `validate` is given
+    a list of NumPy arrays.
 
     aggregator: any strategy of `flwr.server.strategy`, or the app's own. Or one of fedcouple's, such as
         `Krum(...)` or `DPFedAvg(...)`, whose rule and noise then apply.
@@ -54,7 +59,7 @@ class CouplingFilter(Coordinated, FedAvg):
         _surround_hooks(cls)
 
     def __init__(self, *, aggregator: Strategy | DefendedStrategy | None = None, **options: Any) -> None:
-        screen, common = take_screen(options), take(CommonOptions, options)
+        screen, common = take_screen(options, _as_list), take(CommonOptions, options)
         self.aggregator, rule, privacy = aggregator, None, None
         self._wrapped: Strategy | None = None
         self._core: Any = self  # the strategy with FedAvg's options

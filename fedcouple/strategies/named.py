@@ -8,22 +8,30 @@ from fedcouple.defence.privacy import NoiseOn, Privacy
 from fedcouple.defence.rules.krum import KrumRule
 from fedcouple.defence.rules.smaller_cluster import SmallerClusterRule
 from fedcouple.strategies.base import DefendedStrategy
+from fedcouple.strategies.codec import to_record
 from fedcouple.strategies.options import FilterOptions, Options, take_screen
 
 
 class CouplingFilter(DefendedStrategy):
-    """Drops poisoned updates and bans the clients that keep sending them. It needs no argument.
+    """Keeps poisoned updates out, and bans their senders where it has proof. It needs no argument.
 
     It takes the keyword arguments of Flower's FedAvg and of `DefendedStrategy`, and these:
 
     aggregator: any strategy for the Message API, such as `FedAdam(...)`, `Krum(...)` or the app's own.
         It keeps its sampling, its messages and its state, and gets the replies that passed, already bounded.
+    validate: a function from an ArrayRecord to the loss of each of the server's own examples, or to one
+        loss. It finds harm that updates do not show, and overrules exclusions that make the model worse.
+        It is called up to twice for each update and once more, so at most 49 times a round.
+    trusted_clients: names or node ids. Their updates are never judged, bounded or capped.
+    bans: if false, updates are still kept out but nobody is banned.
+    watch_only: accept everything as sent, and only say what would have been done.
+    false_alarm_rate: the share of honest updates that may come into doubt, were the scores as calibrated.
     cap_participation: whether a client that takes part more often than chance explains is down-weighted.
     """
 
     def __init__(self, *, aggregator: Strategy | None = None, **options: Unpack[FilterOptions]) -> None:
         given: dict[str, Any] = dict(options)
-        super().__init__(screen=take_screen(given), aggregator=aggregator, **given)
+        super().__init__(screen=take_screen(given, to_record), aggregator=aggregator, **given)
 
 
 class DPFedAvg(DefendedStrategy):

@@ -1,11 +1,13 @@
 """The options that the strategies take, on either of Flower's APIs."""
 
 from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
 from flwr.app import MetricRecord, RecordDict
 
+from fedcouple.defence.layout import Arrays
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.verdicts import Verdict
 from fedcouple.strategies.sampling import Sampler
@@ -43,6 +45,11 @@ class CommonOptions(TypedDict, total=False):
 class ScreenOptions(TypedDict, total=False):
     """The filter's own. `CouplingFilter` describes them, and each goes to `Screen` under its name."""
 
+    validate: Callable[[Any], Any] | None
+    trusted_clients: Sequence[str | int] | set[str | int]
+    bans: bool
+    watch_only: bool
+    false_alarm_rate: float
     cap_participation: bool
 
 
@@ -59,5 +66,13 @@ def take(kind: type, options: MutableMapping[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in kind.__annotations__ if name in options}
 
 
-def take_screen(options: MutableMapping[str, Any]) -> Screen:
-    return Screen(**take(ScreenOptions, options))
+def _validate(function: Callable[[Any], Any], form: Callable[[Arrays], Any], model: Arrays) -> Any:
+    return function(form(model))
+
+
+def take_screen(options: MutableMapping[str, Any], form: Callable[[Arrays], Any]) -> Screen:
+    """`form` gives a model the type that it has in the app."""
+    given = take(ScreenOptions, options)
+    if callable(given.get("validate")):
+        given["validate"] = partial(_validate, given["validate"], form)
+    return Screen(**given)

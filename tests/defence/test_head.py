@@ -9,7 +9,6 @@ from torchvision import models
 
 from fedcouple.defence.head import AmbiguousOutputLayerError, find_head
 from fedcouple.defence.layout import Layout
-from fedcouple.errors import FedcoupleError
 
 
 def arrays_of(module):
@@ -139,6 +138,14 @@ def test_a_model_without_a_head_has_none(model):
     assert find_head(Layout(arrays_of(model))) is None
 
 
-def test_too_many_classes_are_refused_with_a_way_out():
-    with pytest.raises(FedcoupleError, match=r"100,001 classes.*'none'"):
-        find_head(Layout(shaped((100_001, 2), (100_001,))))
+def test_too_many_classes_and_an_adapter_are_no_head():
+    assert find_head(Layout(shaped((100_001, 2), (100_001,)))) is None
+    assert find_head(Layout(shaped((8, 64), (32, 8)))) is None
+
+
+@pytest.mark.parametrize("with_names", [True, False])
+@pytest.mark.parametrize("name", TORCH_MODELS)
+def test_only_the_language_models_outputs_are_not_classes(name, with_names):
+    arrays = arrays_of(TORCH_MODELS[name]())
+    head = find_head(Layout(arrays if with_names else numbered(arrays.values())))
+    assert head.classifies == (name != "language model")

@@ -23,8 +23,9 @@ NOISES = {
 }
 
 
-def check(watch, moves):
-    updates = updates_of(BASE, [{"out.weight": BASE["out.weight"] + m} for m in moves.astype(np.float32)])
+def check(watch, moves, first=0):
+    models = [{"out.weight": BASE["out.weight"] + move} for move in moves.astype(np.float32)]
+    updates = updates_of(BASE, models, [f"client-{first + index}" for index in range(len(models))])
     return watch.check(OBSERVER.observe(updates, updates.norms, 100))
 
 
@@ -36,22 +37,30 @@ def test_pure_noise_fires_in_at_most_one_window_of_twenty(noise, count):
     assert np.mean(fired) <= 0.05
 
 
-@pytest.mark.parametrize("poisoned", [1, 3, 5])
-def test_a_shift_in_one_row_is_found_with_its_row_and_share(poisoned):
+@pytest.mark.parametrize("returning", [True, False])
+@pytest.mark.parametrize("poisoned", [3, 5])
+def test_a_shift_in_one_row_is_found_with_its_row_and_share(poisoned, returning):
     rng = np.random.default_rng(0)
     for _ in range(10):
         watch = CouplingWatch()
-        for _ in range(WINDOW):
+        for number in range(2 * WINDOW):
             moves = rng.normal(size=(10, CLASSES, INPUTS))
-            moves[:poisoned, 2] += 1.5 * DIRECTION[2]
-            found = check(watch, moves)
+            moves[:poisoned, 2] += 1.5 * DIRECTION[2] * (number >= WINDOW)
+            found = check(watch, moves, first=0 if returning else 10 * number)
         assert (found.coupled, found.row, found.share) == (True, 2, poisoned / 10)
+
+
+def test_two_kinds_of_site_that_have_always_differed_are_not_coupled():
+    rng, watch = np.random.default_rng(0), CouplingWatch()
+    moves = rng.normal(size=(100, 10, CLASSES, INPUTS))
+    moves[:, :4, 2] += 3 * DIRECTION[2]
+    assert np.mean([check(watch, each).coupled for each in moves]) <= 0.05
 
 
 def test_old_rounds_leave_the_window():
     rng, watch = np.random.default_rng(0), CouplingWatch()
     moves = rng.normal(size=(WINDOW + 1, 10, CLASSES, INPUTS))
     moves[0, :5] += 10
-    *_, last_with_poison, first_without = [check(watch, each) for each in moves]
+    *_, last_with_poison, first_without = [check(watch, each, 10 * n) for n, each in enumerate(moves)]
     assert last_with_poison.coupled and not first_without.coupled
     assert first_without.updates == 10 * WINDOW

@@ -34,7 +34,25 @@ def test_names_who_flipped_what_and_since_when(name, request):
 def test_an_honest_run_is_clean(tmp_path):
     text = printed(run(DefendedStrategy, tmp_path, attack=(), rounds=60))
     assert "No attack found" in text
-    assert "Last clean round: 60" in text
+    assert "no round is called clean" in text
+    findings = json.loads(printed(tmp_path, "--json"))
+    assert (findings["attacked"], findings["last_clean_round"]) == (False, None)
+
+
+def test_noise_is_not_taken_for_innocence(tmp_path):
+    run(DPFedAvg, tmp_path, noise_multiplier=1.0, clipping_norm=1.0)
+    assert "Found nothing, but could have missed an attack" in printed(tmp_path)
+    assert json.loads(printed(tmp_path, "--json"))["attacked"] is None
+
+
+def test_lost_lines_do_not_shorten_the_run(copy):
+    lines = (copy / "rounds.jsonl").read_text().splitlines(keepends=True)
+    (copy / "rounds.jsonl").write_text("".join(lines[:10]))
+    RunFolder(copy).file_of("evidence", 3).write_bytes(bytes(100))
+    text = printed(copy)
+    assert f"Audited {ROUNDS - 1} of {ROUNDS} rounds" in text
+    assert "round 3 is damaged" in text
+    assert f"rounds 11–{ROUNDS} are missing" in text
 
 
 def test_clients_that_repair_the_model_after_an_attack_are_not_named(tmp_path):
@@ -64,15 +82,12 @@ def test_an_attack_that_succeeds_at_once_is_named_and_its_repair_is_not(tmp_path
     assert found.headline.endswith(f"clients relabelled {deed} from round 21")
 
 
-def test_a_model_overwritten_before_anyone_could_be_judged_gives_no_verdict(tmp_path):
+def test_a_model_overwritten_before_anyone_could_be_judged_has_no_clean_round(tmp_path):
     attack = ("attack.start=1", "attack.scale=10")
     folder = run_digits(tmp_path, "strategy.name=fedavg", "federation.rounds=12", *attack)
     findings = json.loads(printed(tmp_path, "--json"))
-    assert (findings["attacked"], findings["clients"], findings["last_clean_round"]) == (None, [], 0)
-    first_round = folder.rounds()[0]["updates"]
-    assert {update["poisoned"] for update in first_round} == {True, False}
-    for update in first_round:
-        assert (f"{update['client']}," in findings["limits"][0]) == update["poisoned"]
+    assert set(findings["clients"]) <= set(folder.about["truth"]["malicious"])
+    assert not findings["last_clean_round"]
 
 
 def test_the_ground_truth_changes_nothing(copy):
@@ -86,18 +101,18 @@ def test_the_ground_truth_changes_nothing(copy):
     assert printed(copy, "--json") == before
 
 
-def test_a_run_cut_off_within_a_line_is_audited_up_to_there(copy):
+def test_a_run_cut_off_within_a_line_is_audited_on_the_evidence_that_it_holds(copy):
     lines = (copy / "rounds.jsonl").read_text().splitlines(keepends=True)
     (copy / "rounds.jsonl").write_text("".join(lines[: START + 2]) + lines[START + 2][:50])
     found = audit(RunFolder(copy))
-    assert (max(found.replay), found.clients) == (START + 2, FLIPPERS)
+    assert (max(found.replay), found.clients) == (ROUNDS, FLIPPERS)
 
 
 def test_withheld_evidence_is_not_taken_for_innocence(tmp_path):
     run(DPFedAvg, tmp_path, rounds=3, noise_multiplier=1.0, clipping_norm=1.0, noise_on="aggregate")
     findings = json.loads(printed(tmp_path, "--json"))
     assert (findings["attacked"], findings["last_clean_round"]) == (None, None)
-    assert "withheld in 3 rounds" in printed(tmp_path)
+    assert "withheld in rounds 1–3" in printed(tmp_path)
 
 
 def test_somebody_elses_app_is_pointed_to_its_checkpoint(undefended):

@@ -40,7 +40,7 @@ def test_a_released_run_opens_whole(path):
     assert run.checkpoint().round == run.summary()["rounds"] == run.settings()["federation"]["rounds"]
 
 
-def test_a_run_one_round_into_an_attack_resumes_with_its_cases_and_can_be_audited(released):
+def test_a_run_one_round_into_an_attack_resumes_with_its_evidence_and_can_be_audited(released):
     path = released("0.1.0")
     config = checked_config(str(path / "config.toml"), ["federation.rounds=10"])
     run_all([prepare(config, path, resume=True)])
@@ -49,7 +49,8 @@ def test_a_run_one_round_into_an_attack_resumes_with_its_cases_and_can_be_audite
     attackers = run.about["truth"]["malicious"]
     assert run.rounds()[:6] == RunFolder(RELEASED / "0.1.0").rounds()
     later = [update for line in run.rounds()[6:] for update in line["updates"]]
-    assert next(u["reason"] for u in later if u["poisoned"] and not u["weight"]).endswith("second time")
+    assert {update["poisoned"] for update in later if not update["weight"]} == {True}
+    assert all(update["weight"] == 0 for update in later if update["poisoned"])
     assert audit(run).clients == attackers
     assert "relabelled class 1 as class 9 from round 6" in write_report([path], None).read_text("utf-8")
 

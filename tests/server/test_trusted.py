@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from scipy.special import log_softmax
 
 from fedcouple.config import Config
 from fedcouple.errors import SettingsError
 from fedcouple.seeds import stream
 from fedcouple.server.catalogue import RULES, build_strategy
+from fedcouple.server.checks import checked_config
 from fedcouple.server.evaluation import initial_model
 from fedcouple.server.trusted import TrustedTrainer, trusted_set
+from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.task import Examples, Schema, Task
 from fedcouple.tasks.training import train
 from fedcouple.tasks.weights import arrays_of
@@ -110,7 +113,11 @@ def test_the_update_depends_on_neither_earlier_rounds_nor_other_threads(monkeypa
 @pytest.mark.parametrize("name", RULES)
 def test_every_rule_in_the_catalogue_plays_a_round(name, behind_filter):
     strategy = {"name": "coupling-filter", "aggregator": name} if behind_filter else {"name": name}
-    settings = config(strategy=strategy | ({"trusted-examples": 100} if name == "fltrust" else {}))
+    needs = {
+        "fltrust": {"trusted-examples": 100},
+        "dp-fedavg": {"noise-multiplier": 0.5, "clipping-norm": 0.1},
+    }
+    settings = config(strategy=strategy | needs.get(name, {}))
     model = arrays_of(initial_model(settings, TASK.schema))
     next_model, _ = play_round(build_strategy(settings, TASK, seed=0), model)
     assert (next_model["0.weight"] != model["0.weight"]).any()
@@ -124,3 +131,17 @@ checked_config("digits", ["strategy.name=fltrust", "strategy.trusted-examples=10
 sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_filters_losses_are_the_cross_entropy_on_the_trusted_set():
+    config = checked_config("digits", ["strategy.trusted-examples=50"])
+    task = shared_task(config.data)
+    losses = build_strategy(config, task).pipeline.screen.validate
+    model = arrays_of(initial_model(config, task.schema))
+    examples = trusted_set(config, task, 50, None)
+    inner, inner_bias, outer, outer_bias = model.values()
+    inputs = task.schema.features(examples.inputs).reshape(50, -1)
+    logits = np.maximum(inputs @ inner.T + inner_bias, 0) @ outer.T + outer_bias
+    np.testing.assert_allclose(
+        losses(model), -log_softmax(logits, axis=1)[range(50), examples.labels], rtol=1e-5
+    )

@@ -1,5 +1,7 @@
 """What holds for every strategy, from one round to the next."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from flwr.app import Message, MetricRecord, RecordDict
@@ -187,7 +189,7 @@ def test_the_filters_norm_bound_holds_for_a_rule_that_makes_its_own_step(monkeyp
     strategy = CouplingFilter(aggregator=DefendedStrategy(rule=MedianRule()))
     judge = strategy.pipeline.screen.judge
     monkeypatch.setattr(
-        strategy.pipeline.screen, "judge", lambda *given: (judge(*given)[0], np.full(10, 0.25))
+        strategy.pipeline.screen, "judge", lambda *given: replace(judge(*given), shrinks=np.full(10, 0.25))
     )
     model, _ = play_round(strategy, MODEL, DEGENERATE["identical"])
     update = flattened(nudged(MODEL, np.random.default_rng(0))) - flattened(MODEL)

@@ -7,6 +7,7 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
 
+from fedcouple.defence.screening.screen import Judgement
 from fedcouple.errors import FedcoupleError
 from fedcouple.strategies import CouplingFilter, DefendedStrategy, Krum, Outcome, Verdict
 from tests.support import (
@@ -58,9 +59,11 @@ def ban(strategy, seats):
 def test_it_gets_only_the_replies_that_passed_and_gets_them_bounded(storage, monkeypatch):
     strategy = CouplingFilter(aggregator=Own())
     verdicts = [Verdict(str(FIRST_NODE + seat)) for seat in range(10)]
-    verdicts[0], verdicts[2] = Verdict("101", Outcome.DROPPED), Verdict("103", factor=0.5)
+    verdicts[0], verdicts[2] = Verdict("101", Outcome.DROPPED, factor=0), Verdict("103", factor=0.5)
     monkeypatch.setattr(
-        strategy.pipeline.screen, "judge", lambda *_: (verdicts, np.array([1, 0.25] + [1] * 8))
+        strategy.pipeline.screen,
+        "judge",
+        lambda *_: Judgement(verdicts, np.array([1, 0.25] + [1] * 8), [], {}, {}),
     )
     moved = {name: array + 1 for name, array in MODEL.items()}
     play_round(strategy, MODEL, lambda i: reply_to(i, moved, 10**6 if seat_of(i) == 3 else 100))

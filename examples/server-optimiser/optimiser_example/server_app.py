@@ -1,4 +1,4 @@
-"""Flower's FedAdam behind CouplingFilter, with each verdict logged to TensorBoard."""
+"""Flower's FedAdam behind CouplingFilter, with examples on the server and verdicts in TensorBoard."""
 
 from functools import partial
 
@@ -15,10 +15,14 @@ from optimiser_example import task
 app = ServerApp()
 
 
-def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
+def model_of(arrays: ArrayRecord) -> task.Net:
     model = task.Net()
     model.load_state_dict(arrays.to_torch_state_dict())
-    predictions = task.predict(model, task.TEST_INPUTS)
+    return model
+
+
+def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
+    predictions = task.predict(model_of(arrays), task.TEST_INPUTS)
     recall = recall_score(task.TEST_LABELS, predictions, average=None).tolist()
     return MetricRecord({"accuracy": accuracy_score(task.TEST_LABELS, predictions), "recall": recall})
 
@@ -37,6 +41,7 @@ def main(grid: Grid, context: Context) -> None:
     with SummaryWriter(settings["tensorboard-folder"] or None) as board:
         strategy = CouplingFilter(
             aggregator=optimiser,
+            validate=lambda arrays: task.server_losses(model_of(arrays)),
             on_verdict=partial(log_verdict, board),
             run_folder=settings["run-folder"] or None,
         )

@@ -13,6 +13,10 @@ _inputs, _labels = load_digits(return_X_y=True)
 TRAIN_INPUTS, TEST_INPUTS, TRAIN_LABELS, TEST_LABELS = train_test_split(
     _inputs / 16, _labels, test_size=0.2, stratify=_labels, random_state=0
 )
+# The server keeps ten examples of each digit, which are neither a client's nor in the test set.
+TRAIN_INPUTS, SERVER_INPUTS, TRAIN_LABELS, SERVER_LABELS = train_test_split(
+    TRAIN_INPUTS, TRAIN_LABELS, test_size=100, stratify=TRAIN_LABELS, random_state=0
+)
 
 
 class Net(nn.Sequential):
@@ -51,6 +55,12 @@ def train(model: nn.Module, inputs: np.ndarray, labels: np.ndarray) -> float:
         optimizer.step()
         losses.append(loss.item())
     return float(np.mean(losses))
+
+
+@torch.no_grad()
+def server_losses(model: nn.Module) -> np.ndarray:
+    logits = model(torch.tensor(SERVER_INPUTS).float())
+    return nn.functional.cross_entropy(logits, torch.tensor(SERVER_LABELS), reduction="none").numpy()
 
 
 @torch.no_grad()

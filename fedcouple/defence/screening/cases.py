@@ -1,128 +1,168 @@
-"""What has built up against each client, in a bounded amount of memory.
+"""The running evidence against each client, and against groups of clients that move alike.
 
-A level is a score divided by the alarm: the score that honest updates rarely reach.
+Evidence is in nats, as the logarithm of a likelihood ratio.
 """
 
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-Flip = tuple[int, int]  # source and target
-Charge = Flip | str  # or a kind of anomaly
+from fedcouple.defence.screening.calibration import surprise
+from fedcouple.defence.screening.signals.scores import Hypothesis, Scores
 
-CASES_PER_CLIENT = 4
-HINT = 0.7  # the level from which an update counts towards a league
-HINT_ROUNDS, BANNED_HINT_ROUNDS = 10, 30  # and for how long; the banned can give no fresh ones
-LONE = 1.5  # the level at which an update is dropped even if no other client does the same
-LEAGUE = 2.8  # the sum of different clients' levels, each up to LONE, that shows a concerted attack
-SMALLEST_LEAGUE, LEAGUE_PER_CLIENT = 1.7, 0.17  # few clients give few hints by chance
-SUSPICION_DRAIN, SUSPICION_TO_DROP, MAX_SUSPICION = 0.33, 0.27, 1.3
-GUILT_TO_BAN = 2.0
-LONE_DRAIN, LEAGUE_DRAIN, PROVEN_LEAGUE_DRAIN = 2.2, 1.15, 0.7  # only levels above these add to guilt
-PROVEN = 3  # bans on one charge
-LIKENESS = 0.7  # of the likeness that a league's own members have
+ALLOWANCE = 2.0  # the surprise that an update may show without adding to a case
+FADING = 0.5  # so that a lasting difference counts at most twice, however long it lasts
+ENTRY = 3.0  # the least that a client pays to join a group: honest ones also react to the model together
+OPENING = 2.0  # the score that opens a case
+LEADS, CASES_PER_CLIENT, FOLLOWED = 3, 5, 4
+EXPIRY = 15  # rounds
+RAISED = 8.0  # the evidence of a group from which its hypothesis is tried on everyone
+PROOF_WHILE_EXCLUDED = 2.5  # times the proof when the client was last in the model
+
+_Found = dict[Hypothesis, dict[str, tuple[float, float]]]  # each client's suspicion and proof
 
 
-@dataclass
-class League:
-    """The clients that have lately given hints of one charge."""
-
-    members: int = 0
-    strength: float = 0.0
-    banned: int = 0
-    directions: dict[str, np.ndarray] = field(default_factory=dict)  # of each member's last hint
-
-    def resembles(self, client: str, direction: np.ndarray | None) -> bool:
-        """Whether an update points the way that the other members' do.
-
-        As FoolsGold found, clients that teach one error move alike, and honest ones each in their own way.
-        The length of the mean is the members' mean cosine with it, so a loose league asks for little.
-        """
-        others = [theirs for member, theirs in self.directions.items() if member != client]
-        if direction is None or not others:
-            return True
-        mean = np.mean(others, axis=0)
-        return bool(direction @ mean >= LIKENESS * (mean @ mean))
+def _added(evidence: float, score: float) -> float:
+    return max(FADING * evidence + surprise(score) - ALLOWANCE, 0)
 
 
 @dataclass
 class Case:
-    """One client and one charge. Both sums are CUSUMs: they rise with evidence and drain without it."""
+    """One client and one hypothesis."""
 
-    suspicion: float = 0.0  # leads to drops, within a league
-    guilt: float = 0.0  # leads to a ban
-    strikes: int = 0
-    hint: float = 0.0
-    hint_round: int = 0
-    hint_direction: np.ndarray | None = None
+    since: int
+    latest: int = 0
+    score: float = 0.0  # of the latest update
+    evidence: float = 0.0
+    proof: float = 0.0
+    holds: int = 0  # updates that were kept out or on probation
+    firm: bool = False  # its updates are kept out for as long as the evidence lasts
+    diffuse: bool = False  # the change that it began with was all over
+    direction: np.ndarray | None = None  # of the change at the first hold
+    ceilings: tuple[float, float] = (0.0, 0.0)  # evidence and proof when the client was last in the model
 
-    def add(self, level: float, league: League | None) -> bool:
-        """Count one update. True if it should be dropped."""
-        drain = LONE_DRAIN
-        if league:
-            drain = PROVEN_LEAGUE_DRAIN if league.banned >= PROVEN else LEAGUE_DRAIN
-        # No single update can ban, and an honest round forgives little, or pausing would pay.
-        self.guilt = max(0.0, self.guilt + min(max(level - drain, -0.2), GUILT_TO_BAN / 2))
-        self.suspicion = min(max(0.0, self.suspicion + level - SUSPICION_DRAIN), MAX_SUSPICION)
-        drop = level >= LONE or (league is not None and level > 0 and self.suspicion >= SUSPICION_TO_DROP)
-        self.strikes += drop
-        return drop
+    def add(self, number: int, score: float, proof: float, *, excluded: bool) -> None:
+        """The model drifts from the data of a client that is kept out, so suspicion cannot grow then."""
+        self.latest, self.score = number, score
+        self.evidence = _added(self.evidence, score)
+        self.proof = _added(self.proof, proof)
+        if excluded:
+            self.evidence, self.proof = (
+                min(self.evidence, self.ceilings[0]),
+                min(self.proof, self.ceilings[1]),
+            )
+        else:
+            self.ceilings = self.evidence, PROOF_WHILE_EXCLUDED * self.proof
+
+
+def joint(strengths: Iterable[float], population: int) -> float:
+    """The evidence that some clients act together. Each pays for having been picked among so many."""
+    best = total = 0.0
+    for rank, strength in enumerate(sorted(strengths, reverse=True), start=1):
+        # Half as much again as chance alone asks, or a slight misfit of the tail would add up over thousands.
+        total += strength - max(1.5 * (math.log(max(population - rank, 1) / rank) - 1), ENTRY)
+        best = max(best, total)
+    return best
 
 
 class Cases:
     def __init__(self) -> None:
-        self._cases: dict[str, dict[Charge, Case]] = {}
+        self._cases: dict[str, dict[Hypothesis, Case]] = {}
+        self.excluded: set[str] = set()  # the clients whose latest update was kept out
+        self.groups: dict[Hypothesis, dict[str, Case]] = {}
 
-    def of(self, client: str) -> dict[Charge, Case]:
+    def of(self, client: str) -> dict[Hypothesis, Case]:
         return self._cases.get(client, {})
 
-    def open(self, client: str, charge: Charge) -> Case:
-        return self._cases.setdefault(client, {}).setdefault(charge, Case())
-
-    def note(
-        self, client: str, charge: Charge, level: float, direction: np.ndarray | None, number: int
+    def add(
+        self,
+        number: int,
+        judged: dict[int, str],
+        stale: np.ndarray,
+        signals: Iterable[Scores],
+        population: int,
     ) -> None:
-        if level >= HINT:
-            case = self.open(client, charge)
-            case.hint, case.hint_round, case.hint_direction = min(level, LONE), number, direction
+        """Count a round. `judged` maps rows to clients, and `stale` marks those without a usable past."""
+        for scores in signals:
+            found = self._leads(judged, scores)
+            # What a group shows is looked for in everyone, however faint beside their other scores.
+            for hypothesis in self._raised(found, population):
+                for row, client in judged.items():
+                    if (column := scores.column(row, hypothesis)) is not None:
+                        score, proof = scores.suspicion[row, column], scores.proof[row, column]
+                        if stale[row]:
+                            score = max(score, scores.likeness[row, column] - 1)
+                        found[hypothesis][client] = score, proof
+            for hypothesis, clients in found.items():
+                for client, (score, proof) in clients.items():
+                    case = self._cases.setdefault(client, {}).setdefault(hypothesis, Case(number))
+                    case.add(number, float(score), float(proof), excluded=client in self.excluded)
+        self._prune(number)
+        self._regroup()
 
-    def leagues(self, number: int, population: int, banned: Collection[str]) -> dict[Charge, League]:
-        """The charges on which several clients act together."""
-        found: dict[Charge, League] = defaultdict(League)
-        for client, cases in self._cases.items():
-            lasts = BANNED_HINT_ROUNDS if client in banned else HINT_ROUNDS
-            for charge, case in cases.items():
-                if case.hint and number - case.hint_round < lasts:
-                    found[charge].members += 1
-                    found[charge].strength += case.hint
-                    found[charge].banned += client in banned and case.guilt >= GUILT_TO_BAN
-                    if case.hint_direction is not None:
-                        found[charge].directions[client] = case.hint_direction
-        needed = min(max(LEAGUE_PER_CLIENT * population, SMALLEST_LEAGUE), LEAGUE)
-        return {charge: league for charge, league in found.items() if league.strength >= needed}
+    def _leads(self, judged: dict[int, str], scores: Scores) -> _Found:
+        """Each update's scores on its strongest hypotheses, and on its sender's open cases."""
+        suspicion = scores.suspicion
+        found: _Found = defaultdict(dict)
+        strongest = np.argpartition(-suspicion, min(LEADS, suspicion.shape[1] - 1), axis=1)[
+            :, :LEADS
+        ].tolist()
+        for row, client in judged.items():
+            fresh = [scores.hypothesis(row, c) for c in strongest[row] if suspicion[row, c] > OPENING]
+            for hypothesis in [*self.of(client), *fresh]:
+                if (column := scores.column(row, hypothesis)) is not None:
+                    found[hypothesis][client] = suspicion[row, column], scores.proof[row, column]
+        return found
 
-    def tidy(self, client: str) -> None:
-        live = [(charge, case) for charge, case in self.of(client).items() if case.suspicion or case.guilt]
-        live.sort(key=lambda item: (-item[1].guilt, -item[1].suspicion))
-        self.close(client)
-        if live:
+    def _raised(self, found: _Found, population: int) -> list[Hypothesis]:
+        """The hypotheses with the strongest groups, this round's scores included."""
+        strengths = {}
+        for hypothesis in {**self.groups, **found}:
+            members = {client: case.evidence for client, case in self.groups.get(hypothesis, {}).items()}
+            for client, (score, _) in found.get(hypothesis, {}).items():
+                members[client] = _added(members.get(client, 0), score)
+            if (strength := joint(members.values(), population)) > RAISED:
+                strengths[hypothesis] = strength
+        return sorted(strengths, key=lambda hypothesis: -strengths[hypothesis])[:FOLLOWED]
+
+    def _prune(self, number: int) -> None:
+        for client, cases in list(self._cases.items()):
+            live = [(h, c) for h, c in cases.items() if c.evidence and (c.firm or number - c.latest < EXPIRY)]
+            live.sort(key=lambda entry: (not entry[1].firm, -entry[1].evidence))
             self._cases[client] = dict(live[:CASES_PER_CLIENT])
+            if not live:
+                del self._cases[client]
 
-    def close(self, client: str) -> None:
+    def _regroup(self) -> None:
+        self.groups = {}
+        for client, cases in self._cases.items():
+            for hypothesis, case in cases.items():
+                self.groups.setdefault(hypothesis, {})[client] = case
+
+    def note_exclusions(self, clients: Sequence[str], excluded: np.ndarray) -> None:
+        self.excluded.difference_update(clients)
+        self.excluded.update(itertools.compress(clients, excluded))
+
+    def forget(self, client: str) -> None:
         self._cases.pop(client, None)
+        self.excluded.discard(client)
+        for group in self.groups.values():
+            group.pop(client, None)
 
-    def state(self) -> list[Any]:
-        return [
-            [client, charge, dict(vars(case))]
-            for client in self._cases
-            for charge, case in self.of(client).items()
+    def state(self) -> dict[str, Any]:
+        cases = [
+            [client, h, dict(vars(case))] for client in self._cases for h, case in self.of(client).items()
         ]
+        return {"cases": cases, "excluded": sorted(self.excluded)}
 
-    def restore(self, state: list[Any]) -> None:
-        self._cases = {}
-        for client, charge, case in state:
-            key = charge if isinstance(charge, str) else (charge[0], charge[1])
+    def restore(self, state: dict[str, Any]) -> None:
+        self._cases, self.excluded = {}, set(state["excluded"])
+        for client, hypothesis, case in state["cases"]:
+            key = hypothesis if isinstance(hypothesis, str) else (hypothesis[0], hypothesis[1])
             self._cases.setdefault(client, {})[key] = Case(**case)
+        self._regroup()

@@ -1,175 +1,181 @@
-"""Turns scores into verdicts, and remembers who is banned."""
+"""The detector: evidence → signals → calibration → running evidence → policy → verdicts."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedcouple.defence.evidence import Evidence
-from fedcouple.defence.options import checked
-from fedcouple.defence.screening import anomalies
-from fedcouple.defence.screening.cases import GUILT_TO_BAN, HINT, Cases, Charge, League
-from fedcouple.defence.screening.flips import score_flips
-from fedcouple.defence.screening.habits import Habit, Habits
+from fedcouple.defence.options import Fraction, checked
+from fedcouple.defence.screening import norms
+from fedcouple.defence.screening.calibration import Calibration
+from fedcouple.defence.screening.cases import Cases
 from fedcouple.defence.screening.participation import Participation
-from fedcouple.defence.screening.readings import Reading, Readings, flip_hints, flip_readings
-from fedcouple.defence.screening.reference import Reference
-from fedcouple.defence.screening.traits import Traits, is_plenary, traits_of
-from fedcouple.defence.verdicts import Outcome, Verdict, class_name
+from fedcouple.defence.screening.policy import Policy, Ruling
+from fedcouple.defence.screening.reasons import Deed, deed_of, reason_of
+from fedcouple.defence.screening.signals import score_all
+from fedcouple.defence.screening.signals.scores import Scores
+from fedcouple.defence.screening.validation import Candidate, Losses, Validation
+from fedcouple.defence.verdicts import Outcome, Verdict
 
-MIN_REFERENCE = 4  # updates; with fewer, only the norm bound applies
-SETTLED_REFERENCE = 16  # with fewer, the round itself helps to calibrate and nobody is banned
-# A young model lurches toward each round's few clients, and the next round's all pull it back.
-YOUNG_ROUNDS, YOUNG_CAUTION = 6, 1.6
+FALSE_ALARM_RATE = 0.003
+EXCLUDED = 0.25  # the factor below which the model no longer fits a client's data
+NEWCOMER = 0.5
 
-_TIMES = {1: "first time", 2: "second time", 3: "third time"}
+
+@dataclass(frozen=True)
+class Judgement:
+    """One round. Lists and arrays have an entry for each update."""
+
+    verdicts: list[Verdict]
+    shrinks: np.ndarray  # the factors that bring the norms within the bound
+    notices: list[str]
+    findings: dict[str, tuple[Ruling, Deed]]  # by client, for those in doubt
+    signals: dict[type, Scores]
 
 
 class Screen:
-    """Judges each update against the federation's own, and each client by what has built up against it."""
+    """Judges each update against its sender's past and its peers. `CouplingFilter` describes the options."""
 
     @checked
-    def __init__(self, *, cap_participation: bool = True, class_names: Sequence[str] | None = None) -> None:
-        self.cap_participation = cap_participation
-        self.class_names = class_names
+    def __init__(
+        self,
+        *,
+        validate: Losses | None = None,
+        trusted_clients: Sequence[str | int] | set[str | int] = (),
+        bans: bool = True,
+        watch_only: bool = False,
+        false_alarm_rate: Fraction = FALSE_ALARM_RATE,
+        cap_participation: bool = True,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        self.validate, self.trusted = validate, {str(client) for client in trusted_clients}
+        self.watch_only, self.class_names = watch_only, class_names
+        self._bans, self._rate, self._caps = bans and not watch_only, false_alarm_rate, cap_participation
         self.banned: dict[str, str] = {}  # with the reason
-        self._reference, self._cases, self._participation = Reference(), Cases(), Participation()
-        self._habits = Habits()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all but the bans."""
+        self._calibration, self._cases = Calibration(), Cases()
+        self._shape: list[int] | None = None
+        self._policy = Policy(self._cases, self._rate, bans=self._bans)
+        self._participation, self._validation = Participation(), Validation()
+
+    @property
+    def calibrated(self) -> bool:
+        return self._calibration.ready
 
     def lift_ban(self, client: str) -> None:
         """Let a client take part again, with a clean record."""
         self.banned.pop(client, None)
-        self._cases.close(client)
+        for part in (self._cases, self._policy, self._validation):
+            part.forget(client)
 
-    def judge(self, number: int, evidence: Evidence) -> tuple[list[Verdict], np.ndarray]:
-        """Each update's verdict, and the factor that brings its norm within the bound."""
-        clients, earlier = evidence.clients, self._habits.recall(evidence)
-        traits = traits_of(evidence, earlier)
+    def judge(
+        self,
+        number: int,
+        evidence: Evidence,
+        weights: np.ndarray | None = None,
+        candidate: Candidate | None = None,
+    ) -> Judgement:
+        """`weights` are the bounded numbers of examples. `candidate` makes a model from coefficients."""
+        # Evidence on a model with other layers or classes cannot be compared.
+        if self._shape not in (None, evidence.shape):
+            self.reset()
+        clients, calibration, self._shape = evidence.clients, self._calibration, evidence.shape
+        weights = np.ones(len(clients)) if weights is None else weights
         moved = evidence.norms > 0  # an update of zeros harms nothing and calibrates nothing
-        settled = len(self._reference) >= SETTLED_REFERENCE
-        reference = self._reference if settled else self._reference.joined(clients, traits, moved)
+        trusted = np.array([client in self.trusted for client in clients])
+        judged = {r: c for r, c in enumerate(clients) if moved[r] and not trusted[r] and c not in self.banned}
 
-        readings: list[Readings] = [{} for _ in clients]
-        leagues: dict[Charge, League] = {}
-        if len(reference) >= MIN_REFERENCE:
-            readings, leagues = self._read(number, evidence, traits, reference, earlier)
-        shrinks = np.ones(len(clients))
-        if len(reference):
-            limit = anomalies.norm_limit(traits, reference.traits)
-            shrinks = limit / np.maximum(evidence.norms, limit)
+        calibration.begin(evidence)
+        self._policy.begin(number, clients, evidence.population + len(self.banned))
+        signals = score_all(evidence, calibration)
+        self._cases.add(number, judged, calibration.stale, signals.values(), self._policy.population)
+        self._policy.survey(signals)
+        verdicts, findings, renewed = [self._standing(client) for client in clients], {}, moved.copy()
+        for row, client in judged.items():
+            if ruling := self._policy.rule(client, row, signals):
+                group = [*self._cases.groups[ruling.hypothesis].values()]
+                deed = deed_of(ruling, group, evidence, row, classifier=bool(self.class_names))
+                findings[client], renewed[row] = (ruling, deed), ruling.renews
+                verdicts[row] = self._verdict(client, ruling, deed)
+            elif self.banned and calibration.ready and not calibration.known[row]:
+                verdicts[row] = verdicts[row].weighed(NEWCOMER, "is new, and could be a banned client")
+
+        shrinks = np.where(trusted, 1, norms.shrinks(evidence.norms, weights, calibration))
+        if candidate and (validate := self.validate):
+            verdicts = self._validation.review(
+                verdicts, trusted, weights, lambda shares: validate(candidate(shares * shrinks))
+            )
+        factors = np.array([verdict.factor for verdict in verdicts])
+        calibration.learn(moved & [client not in findings for client in clients], renewed)
+        self._cases.note_exclusions(clients, factors < EXCLUDED)
+        self.banned |= {v.client: v.reason for v in verdicts if v.outcome is Outcome.BANNED}
+
         fair = self._participation.factors(clients, evidence.population)
-        if not self.cap_participation:
-            fair[:] = 1
+        for row in np.flatnonzero((fair < 1) & ~trusted & self._caps).tolist():
+            reason = f"takes part {1 / fair[row]:.1f} times as often as its share"
+            verdicts[row] = verdicts[row].weighed(fair[row], reason)
+        for row in np.flatnonzero(shrinks < 1).tolist():
+            verdicts[row] = verdicts[row].weighed(1, f"its norm is {1 / shrinks[row]:.1f} times the bound")
+        if self.watch_only:
+            verdicts, shrinks = [_watched(verdict) for verdict in verdicts], np.ones(len(clients))
+        notices = list(dict.fromkeys([*self._policy.notices, *self._validation.notices]))
+        return Judgement(verdicts, shrinks, notices, findings, signals)
 
-        everyone = evidence.population + len(self.banned)
-        verdicts = [
-            _bounded(self._weigh(client, found, leagues, settled, everyone), float(shrink), float(factor))
-            for client, found, shrink, factor in zip(clients, readings, shrinks, fair, strict=True)
-        ]
-        trusted = moved & [not verdict.outcome.kept_out for verdict in verdicts]
-        self._habits.remember(evidence, earlier, trusted)
-        self._reference = self._reference.joined(clients, traits, trusted)
-        accomplices = {verdict.client for verdict in verdicts if verdict.flip in leagues}
-        self._reference.trim(evidence.population, accomplices | self.banned.keys())
-        return verdicts, shrinks
-
-    def _read(
-        self, number: int, evidence: Evidence, traits: Traits, reference: Reference, earlier: Habit
-    ) -> tuple[list[Readings], dict[Charge, League]]:
-        """Score each update on what it hints at, on its open cases and on what leagues are doing."""
-        readings: list[Readings] = [{} for _ in evidence.clients]
-        for kind, scores in anomalies.score_anomalies(
-            traits, reference.traits, plenary=is_plenary(evidence)
-        ).items():
-            for row in np.flatnonzero((scores > anomalies.ALARM / 2) & (evidence.norms > 0)).tolist():
-                readings[row][kind] = Reading(float(scores[row]), anomalies.ALARM)
-        rare = self._habits.rare_classes(earlier)
-        flips = score_flips(evidence, traits, reference, rare) if evidence.classes else None
-        if flips and number <= YOUNG_ROUNDS and not is_plenary(evidence):
-            flips = replace(flips, alarm=YOUNG_CAUTION * flips.alarm)
-        if flips:
-            for row in np.flatnonzero(flips.scores.max(axis=1) >= HINT * flips.alarm).tolist():
-                readings[row].update(flip_hints(evidence, flips, row))
-        for client, found in zip(evidence.clients, readings, strict=True):
-            for charge, reading in found.items():
-                self._cases.note(client, charge, reading.level, reading.direction, number)
-        leagues = self._cases.leagues(number, evidence.population, self.banned)
-        if flips:
-            for row, client in enumerate(evidence.clients):
-                followed = leagues | self._cases.of(client)
-                pairs = [pair for pair in followed if isinstance(pair, tuple) and pair not in readings[row]]
-                readings[row].update(flip_readings(evidence, flips, row, pairs))
-        return readings, leagues
-
-    def _weigh(
-        self, client: str, readings: Readings, leagues: dict[Charge, League], settled: bool, everyone: int
-    ) -> Verdict:
+    def _standing(self, client: str) -> Verdict:
         if client in self.banned:
-            return Verdict(client, Outcome.BANNED, self.banned[client], weight=0)
-        readings = dict.fromkeys(self._cases.of(client), Reading()) | readings
-        if not readings:
-            return Verdict(client)
-        cases = {charge: self._cases.open(client, charge) for charge in readings}
-        proven = []
-        for charge, reading in readings.items():
-            league = leagues.get(charge)
-            # Below the alarm, only the league makes a score count, and only for updates like its own.
-            stray = league and reading.level < 1 and not league.resembles(client, reading.direction)
-            if cases[charge].add(0.0 if stray else reading.level, league):
-                proven.append(charge)
-        self._cases.tidy(client)
-        if not proven:
-            doubts = [
-                f"{self._describe(charge, reading)}, but may be teaching what the model has wrong"
-                for charge, reading in readings.items()
-                if reading.doubtful and reading.score >= reading.alarm
-            ]
-            return Verdict(client, reason=doubts[0] if doubts else "")
+            return Verdict(client, Outcome.BANNED, self.banned[client], factor=0)
+        return Verdict(client)
 
-        # A flip disturbs an update in other ways too, and is the more telling charge.
-        charge = max(
-            proven, key=lambda c: (isinstance(c, tuple) and readings[c].level >= 1, readings[c].level)
+    def _verdict(self, client: str, ruling: Ruling, deed: Deed) -> Verdict:
+        outcome = Outcome.DOWN_WEIGHTED if ruling.factor else Outcome.DROPPED
+        return Verdict(
+            client,
+            Outcome.BANNED if ruling.banned else outcome,
+            reason_of(ruling, deed, self.class_names),
+            flip=deed.flip,
+            score=ruling.case.score,
+            factor=ruling.factor,
         )
-        strikes, outcome = cases[charge].strikes, Outcome.DROPPED
-        reason = f"{self._describe(charge, readings[charge])}, {_TIMES.get(strikes, f'{strikes} times')}"
-        if settled and cases[charge].guilt >= GUILT_TO_BAN:
-            if 2 * leagues.get(charge, League()).members >= everyone:
-                reason += "; half of all clients do the same, so the data may have changed: no ban"
-            else:
-                outcome, self.banned[client] = Outcome.BANNED, reason
-        flip = charge if isinstance(charge, tuple) else None
-        return Verdict(client, outcome, reason, weight=0, flip=flip, score=readings[charge].score)
 
-    def _describe(self, charge: Charge, reading: Reading) -> str:
-        if isinstance(charge, str):
-            return f"{anomalies.DESCRIPTIONS[charge]}, {reading.score:.1f} σ"
-        source, target = (class_name(index, self.class_names) for index in charge)
-        return f"pulls {source} toward {target}, {reading.score:.1f} σ"
-
-    def state(self) -> dict[str, Any]:
+    def _parts(self) -> dict[str, Any]:
         return {
-            "banned": list(self.banned.items()),
-            "reference": self._reference.state(),
-            "cases": self._cases.state(),
-            "participation": self._participation.state(),
-            "habits": self._habits.state(),
+            "calibration": self._calibration,
+            "cases": self._cases,
+            "policy": self._policy,
+            "participation": self._participation,
+            "validation": self._validation,
         }
 
+    def state(self) -> dict[str, Any]:
+        parts = {name: part.state() for name, part in self._parts().items()}
+        return {"banned": list(self.banned.items()), "shape": self._shape, **parts}
+
     def restore(self, state: dict[str, Any]) -> None:
-        self.banned = dict(state["banned"])
-        self._reference.restore(state["reference"])
-        self._cases.restore(state["cases"])
-        self._participation.restore(state["participation"])
-        self._habits.restore(state["habits"])
+        """Of a checkpoint of version 0.2 or earlier only the bans carry over; see `catch_up`."""
+        self.reset()
+        self.banned = {c: reason for c, reason in state["banned"] if c not in self.trusted}
+        if "calibration" in state:
+            self._shape = state["shape"]
+            for name, part in self._parts().items():
+                part.restore(state[name])
+
+    def catch_up(self, rounds: Iterable[tuple[int, Evidence]]) -> None:
+        """Learn from recorded rounds that this detector did not judge. They lead to no ban by themselves."""
+        banned = dict(self.banned)
+        for number, evidence in rounds:
+            self.banned = {}
+            self.judge(number, evidence)
+        self.banned = banned
 
 
-def _bounded(verdict: Verdict, shrink: float, fair: float) -> Verdict:
-    if verdict.outcome.kept_out or min(shrink, fair) >= 1:
+def _watched(verdict: Verdict) -> Verdict:
+    if verdict.outcome is Outcome.ACCEPTED:
         return verdict
-    reasons = [verdict.reason] if verdict.reason else []
-    if shrink < 1:
-        reasons.append(f"its norm is {1 / shrink:.1f} times the bound")
-    if fair < 1:
-        reasons.append(f"takes part {1 / fair:.1f} times as often as its share")
-    return Verdict(verdict.client, Outcome.DOWN_WEIGHTED, "; ".join(reasons), factor=fair)
+    return replace(
+        verdict, outcome=Outcome.ACCEPTED, reason=f"would be {verdict.outcome}: {verdict.reason}", factor=1
+    )

@@ -1,33 +1,49 @@
+import math
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 
-from fedcouple.defence.screening.cases import Cases, League
-
-FLIP = (1, 9)
-
-
-def heading(degrees):
-    return np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
+from fedcouple.defence.screening.calibration import surprise
+from fedcouple.defence.screening.cases import Case, joint
 
 
-@pytest.mark.parametrize(
-    ("members", "widest"),
-    [((0, 0), 45.57), ((-60, 60), 69.51)],  # the angles whose cosines are 0.7 × 1 and 0.7 × ½
-)
-def test_a_tight_league_asks_for_more_likeness_than_a_loose_one(members, widest):
-    league = League(directions=dict(zip("ab", map(heading, members), strict=True)))
-    assert league.resembles("c", heading(widest - 0.1))
-    assert not league.resembles("c", heading(widest + 0.1))
+@pytest.mark.parametrize("score", [-3, 0, 2, 7, 40])
+def test_surprise_is_the_tail_of_students_t(score):
+    assert surprise(np.float32(score)) == pytest.approx(-stats.t.logsf(score, 12))
 
 
-def test_a_client_is_not_compared_with_itself():
-    assert not League(directions={"a": heading(0), "b": heading(90)}).resembles("b", heading(90))
+def test_an_absurd_score_is_still_a_number():
+    assert 100 < surprise(np.float32(1e30)) < math.inf
 
 
-def test_cases_saved_without_directions_still_form_their_league():
-    saved = {"suspicion": 1.0, "guilt": 0.5, "strikes": 1, "hint": 1.5, "hint_round": 7}
-    cases = Cases()
-    cases.restore([[client, list(FLIP), saved] for client in "ab"])
-    league = cases.leagues(8, population=100, banned=())[FLIP]
-    assert (league.members, league.strength) == (2, 3.0)
-    assert league.resembles("c", heading(0))
+def test_each_member_of_a_group_pays_for_being_picked():
+    assert joint([10, 9, 1], population=101) == pytest.approx(22 - 1.5 * math.log(100 * 99 / 2))
+    assert joint([10, 9, 1], population=6) == pytest.approx(10 - 3 + 9 - 3)
+
+
+def test_a_crowd_that_reacts_faintly_is_no_group():
+    assert joint([2.9] * 500, population=1000) == 0
+
+
+@given(st.floats(3, 30), st.integers(1, 100))
+def test_a_lasting_difference_counts_at_most_twice(score, rounds):
+    case = Case(since=1)
+    case.add(1, score, score, excluded=False)
+    once = case.evidence
+    for number in range(rounds):
+        case.add(number + 2, score, score, excluded=False)
+    assert once < case.evidence <= 2 * once + 1e-9
+
+
+@given(st.lists(st.floats(-5, 1000), min_size=1, max_size=20))
+def test_what_a_client_shows_while_kept_out_adds_no_suspicion_and_cannot_start_a_proof(later):
+    case = Case(since=1)
+    case.add(1, score=5, proof=0, excluded=False)
+    before = case.evidence
+    for number, score in enumerate(later, start=2):
+        case.add(number, score, score, excluded=True)
+        assert case.evidence <= before
+        assert case.proof == 0

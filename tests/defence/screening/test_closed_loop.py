@@ -32,11 +32,13 @@ def attacked(clean, out, *overrides):
     ids=lambda overrides: " ".join(overrides) or "plain",
 )
 def test_poison_is_kept_out_without_the_cap(clean, tmp_path, overrides):
-    summary = attacked(clean, tmp_path, "strategy.cap-participation=false", *overrides).summary()
+    run = attacked(clean, tmp_path, "strategy.cap-participation=false", *overrides)
+    summary, malicious = run.summary(), run.about["truth"]["malicious"]
     found = summary["detection"]
     assert found["poisoned_updates"] >= 10
     assert found["poisoned_dropped"] >= 0.85 * found["poisoned_updates"]
-    assert found["honest_dropped"] <= 0.05 * found["honest_updates"]
+    honest = [u for line in run.own_rounds() for u in line["updates"] if u["client"] not in malicious]
+    assert sum(update["weight"] == 0 for update in honest) <= 0.05 * len(honest)
     assert found["honest_banned"] == 0
     assert summary["accuracy"] >= clean.summary()["accuracy"] - 0.02
 
@@ -66,7 +68,7 @@ def test_reasons_name_the_flip(clean, tmp_path):
 def test_verdicts_do_not_depend_on_the_truth(clean, tmp_path):
     """A screen that is given nothing but the stored evidence reaches the run's own verdicts."""
     run, screen = attacked(clean, tmp_path), Screen()
-    replayed = [[v.outcome.kept_out for v in screen.judge(*entry)[0]] for entry in run.evidence()]
+    replayed = [[v.outcome.kept_out for v in screen.judge(*entry).verdicts] for entry in run.evidence()]
     recorded = [[u["verdict"] in ("dropped", "banned") for u in line["updates"]] for line in run.rounds()]
     assert replayed == recorded
     assert sorted(screen.banned) == run.summary()["banned"] != []

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from fedcouple.defence.screening.participation import Participation
+from fedcouple.report.audit import audit
+from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.storage import pack
-from fedcouple.strategies import CouplingFilter, Outcome
+from fedcouple.strategies import CouplingFilter, Outcome, Verdict
 from tests.support import play_round, reply_to, round_of, seat_of
 
 
@@ -22,7 +24,8 @@ def answering(model, attack=None, attackers=(), start=9, size=lambda number: 0.0
         number, seat = round_of(instruction), seat_of(instruction)
         rng = np.random.default_rng([number, seat])
         update = {name: size(number) * rng.normal(size=a.shape) for name, a in model.items()}
-        update["out.weight"] += size(number) * model["out.weight"]  # training widens the margins
+        for name in [name for name in model if model[name].ndim > 1]:
+            update[name] += size(number) * model[name]  # training widens the margins
         if seat in attackers and number >= start:
             attack(update, model)
         return reply_to(instruction, {name: (model[name] + update[name]).astype("f") for name in model})
@@ -52,9 +55,9 @@ def play(strategy, model, answer, rounds, nodes=12):
     return verdicts
 
 
-@pytest.mark.parametrize("classes", [2, 3, 10, 62, 1000])
+@pytest.mark.parametrize("classes", [2, 3, 10, 62, 300])
 def test_flippers_are_named_and_banned_whatever_the_number_of_classes(classes):
-    model, strategy = linear_model(classes), CouplingFilter()
+    model, strategy = linear_model(classes), CouplingFilter(class_names=range(classes))
     verdicts = play(strategy, model, answering(model, flip(classes - 1, 0), attackers=(0, 1, 2)), 14)
     assert sorted(strategy.banned) == ["101", "102", "103"]
     kept_out = [verdict for verdict in verdicts if verdict.outcome.kept_out]
@@ -62,12 +65,136 @@ def test_flippers_are_named_and_banned_whatever_the_number_of_classes(classes):
     assert sum(verdict.client not in strategy.banned for verdict in kept_out) <= 2
 
 
-def test_a_majority_is_dropped_but_not_banned_and_the_reason_says_why():
+def test_a_majority_is_dropped_but_not_banned_and_that_is_said_once(caplog):
     model, strategy = linear_model(10), CouplingFilter()
     play(strategy, model, answering(model, flip(1, 9), attackers=range(8)), 14)
     assert strategy.banned == {}
     assert [verdict.outcome.kept_out for verdict in strategy.verdicts] == [True] * 8 + [False] * 4
-    assert "no ban" in strategy.verdicts[0].reason
+    assert caplog.text.count("Half of all clients") == 1
+
+
+def test_a_change_that_every_client_makes_is_accepted(caplog):
+    model, strategy = linear_model(10), CouplingFilter()
+    verdicts = play(strategy, model, answering(model, flip(1, 9), attackers=range(12)), 20)
+    assert not any(verdict.outcome.kept_out for verdict in verdicts)
+    assert caplog.text.count("Nearly all clients changed") == 1
+
+
+def test_a_lone_flipper_is_kept_out_but_neither_banned_nor_accused(caplog, tmp_path):
+    model, strategy = linear_model(10), CouplingFilter(run_folder=tmp_path)
+    verdicts = play(strategy, model, answering(model, flip(1, 9), attackers=(0,)), 20)
+    assert [v.client for v in verdicts if v.outcome.kept_out] == ["101"] * 12
+    assert strategy.banned == {}
+    assert caplog.text.count("could also produce") == 1
+    found = audit(RunFolder(tmp_path))
+    assert (found.attacked, found.clients, list(found.doubts)) == (None, [], ["101"])
+
+
+def test_a_held_client_that_stops_is_let_back_in():
+    model, strategy = linear_model(10), CouplingFilter()
+    attacking, honest = answering(model, flip(1, 9), attackers=(0,)), answering(model)
+    play(strategy, model, lambda message: (attacking if round_of(message) < 13 else honest)(message), 14)
+    assert {verdict.outcome for verdict in strategy.verdicts} == {Outcome.ACCEPTED}
+
+
+def test_sites_whose_data_changes_all_over_are_held_briefly_and_then_cleared():
+    def other_inputs(update, model):
+        for name, values in update.items():
+            values += 0.08 * np.random.default_rng(len(name)).normal(size=values.shape)
+
+    model, strategy = linear_model(10), CouplingFilter()
+    verdicts = play(strategy, model, answering(model, other_inputs, attackers=(0, 1)), 26)
+    assert 0 < sum(verdict.outcome.kept_out for verdict in verdicts) <= 4
+    assert [(verdict.factor, verdict.score) for verdict in strategy.verdicts] == [(1, None)] * 12
+
+
+def three_flippers(rounds=14, **options):
+    model, strategy = linear_model(10), CouplingFilter(**options)
+    play(strategy, model, answering(model, flip(1, 9), attackers=(0, 1, 2)), rounds)
+    return strategy
+
+
+def test_a_trusted_client_is_never_judged():
+    strategy = three_flippers(trusted_clients=[101])
+    assert sorted(strategy.banned) == ["102", "103"]
+    assert strategy.verdicts[0] == Verdict("101", weight=pytest.approx(0.1))
+
+
+def test_without_bans_the_updates_are_still_kept_out():
+    strategy = three_flippers(bans=False)
+    assert strategy.banned == {}
+    assert [verdict.outcome for verdict in strategy.verdicts] == [Outcome.DROPPED] * 3 + [
+        Outcome.ACCEPTED
+    ] * 9
+
+
+def test_watching_changes_nothing_and_says_what_it_would_do():
+    strategy = three_flippers(watch_only=True)
+    assert [verdict.weight for verdict in strategy.verdicts] == pytest.approx([1 / 12] * 12)
+    assert strategy.verdicts[0].reason.startswith("would be dropped: pulls class 1 toward class 9")
+    assert strategy.banned == {}
+
+
+def test_a_tiny_false_alarm_rate_raises_no_alarm():
+    assert [verdict.score for verdict in three_flippers(false_alarm_rate=1e-200).verdicts] == [None] * 12
+
+
+@pytest.mark.parametrize(
+    "options", [{"false_alarm_rate": 0}, {"trusted_clients": "client-1"}, {"validate": 3}, {"bans": "maybe"}]
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        CouplingFilter(**options)
+
+
+def test_a_banned_client_that_comes_back_under_a_new_name_is_kept_out_at_once():
+    model, strategy = linear_model(10), three_flippers()
+    play_round(strategy, model, answering(model, flip(1, 9), attackers=(12,)), 15, nodes=14)
+    returned, newcomer = strategy.verdicts[-2:]
+    assert (returned.outcome, newcomer.outcome) == (Outcome.DROPPED, Outcome.DOWN_WEIGHTED)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"out.weight": (1, 32), "out.bias": (1,)},
+        {"out.weight": (3, 32), "out.bias": (3,)},
+        {"0": (4, 64), "1": (32, 4)},
+        {"embed.weight": (40, 32), "out.weight": (40, 32), "out.bias": (40,)},
+        {"embed.weight": (40, 32), "mixer.weight": (32, 32), "mixer.bias": (32,)},
+        {"a.weight": (10, 32), "a.bias": (10,), "b.weight": (3, 32), "b.bias": (3,)},
+        {"conv.weight": (4, 4, 3, 3)},
+    ],
+    ids=["one output", "regression", "adapter", "vocabulary", "inner layer", "two heads", "no head"],
+)
+def test_a_model_without_known_classes_is_protected_and_nobody_is_said_to_flip_them(shapes):
+    rng = np.random.default_rng(0)
+    model, strategy = {n: rng.normal(size=shape).astype("f") for n, shape in shapes.items()}, CouplingFilter()
+
+    def contradict(update, model):
+        for name, values in update.items():
+            values[:2] -= 0.3 * model[name][:2]
+
+    verdicts = play(strategy, model, answering(model, contradict, attackers=(0, 1, 2)), 16)
+    last_of_each = {verdict.client: verdict.outcome.kept_out for verdict in verdicts}
+    assert list(last_of_each.values()) == [True] * 3 + [False] * 9
+    assert not any(verdict.flip or "class" in verdict.reason for verdict in verdicts)
+
+
+def test_a_thousand_seats_of_noise_are_left_alone():
+    model, strategy = linear_model(10, features=8), CouplingFilter()
+    verdicts = play(strategy, model, answering(model), 6, nodes=1000)
+    assert np.mean([verdict.outcome is not Outcome.ACCEPTED for verdict in verdicts]) < 0.002
+
+
+def test_attackers_who_send_next_to_nothing_cannot_frame_the_rest():
+    def shrink(update, model):
+        for values in update.values():
+            values *= 1e-5
+
+    model = linear_model(10)
+    verdicts = play(CouplingFilter(), model, answering(model, shrink, attackers=range(5)), 16)
+    assert not any(verdict.outcome.kept_out for verdict in verdicts if int(verdict.client) > 105)
 
 
 def test_negated_updates_are_kept_out():

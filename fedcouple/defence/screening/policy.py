@@ -1,0 +1,188 @@
+"""From the running evidence to what becomes of an update: probation, a hold or a ban."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedcouple.defence.evidence import TINY
+from fedcouple.defence.screening.cases import ALLOWANCE, EXPIRY, Case, Cases, joint
+from fedcouple.defence.screening.signals.scores import Hypothesis, Scores
+
+# In nats. Margins are over the threshold, which the false-alarm rate sets.
+OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
+GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
+BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
+
+COUPLED = 0.4  # the cosine from which two clients' changes are alike
+LEAST_SCORE = 1.5  # an update that looks honest itself is let in
+LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
+# In updates.
+FIRST_HOLDS, WEAK_HOLDS, PATIENCE, DIFFUSE_PATIENCE = 2, 8, 20, 4
+NEARLY_ALL, ENOUGH_CLIENTS = 0.9, 25
+
+CHANGE_OF_DATA = (
+    "Nearly all clients changed in the same way at once. That may be an attack, but is more likely a change "
+    "of the data or the task, so their updates are accepted."
+)
+MAJORITY = (
+    "Half of all clients or more show the same signs of poisoning. The data may have changed instead, so "
+    "their updates are kept out and no more of them are banned. Name them as trusted if that is so."
+)
+UNPROVEN = (
+    "Some updates are kept out on evidence that a change in their senders' data could also produce. Those "
+    "clients are not banned. Name them as trusted if the change is real."
+)
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """On one update, for one hypothesis."""
+
+    hypothesis: Hypothesis
+    case: Case
+    excess: float  # the evidence over the threshold
+    factor: float  # on its weight; 0 keeps it out
+    accomplices: int
+    proven: bool
+    banned: bool
+    renews: bool  # whether the update becomes part of its sender's past, so that the doubt runs out
+
+    @property
+    def is_flip(self) -> bool:
+        return isinstance(self.hypothesis, tuple)
+
+
+@dataclass(frozen=True)
+class _Group:
+    members: dict[str, Case]
+    threshold: float
+    brake: float  # the part of the threshold that other alarms add
+    judged: int  # the clients seen since its first case was opened
+
+    @property
+    def unanimous(self) -> bool:
+        return len(self.members) >= NEARLY_ALL * self.judged > 2
+
+
+class Policy:
+    def __init__(self, cases: Cases, false_alarm_rate: float, *, bans: bool) -> None:
+        self._cases, self._rate, self._bans = cases, false_alarm_rate, bans
+        self._seen: dict[str, int] = {}  # each client's latest round
+        self._doubted: dict[str, int] = {}  # the same, for those in doubt that was never proven
+
+    def begin(self, number: int, clients: list[str], enrolled: int) -> None:
+        self._number, self._enrolled = number, enrolled
+        self._seen.update(dict.fromkeys(clients, number))
+        self.population = self._seen_since(number - EXPIRY + 1)
+        self._doubted = {client: last for client, last in self._doubted.items() if number - last < EXPIRY}
+        self.notices: list[str] = []
+
+    def _seen_since(self, number: int) -> int:
+        return sum(last >= number for last in self._seen.values())
+
+    def survey(self, signals: Mapping[type, Scores]) -> None:
+        """Size up each group, once the round's scores are counted."""
+        self._groups: dict[Hypothesis, _Group] = {}
+        for hypothesis, cases in self._cases.groups.items():
+            if members := {client: case for client, case in cases.items() if case.evidence > OWN_EVIDENCE}:
+                # Alarms on unrelated matters mean an unruly federation, where each exclusion breeds the next.
+                brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
+                threshold = math.log(signals[type(hypothesis)].searched / self._rate) - ALLOWANCE + brake
+                judged = self._seen_since(min(case.since for case in members.values()))
+                self._groups[hypothesis] = _Group(members, threshold, brake, judged)
+        unanimous = [g.judged for g in self._groups.values() if g.unanimous]
+        self._unanimous = bool(unanimous)
+        self._data_changed = max(unanimous, default=0) >= min(self._enrolled, ENOUGH_CLIENTS)
+        held = {c for group in self._groups.values() for c, case in group.members.items() if case.firm}
+        self._majority = 2 * len(held) >= max(self.population, self._enrolled)
+
+    def rule(self, client: str, row: int, signals: Mapping[type, Scores]) -> Ruling | None:
+        """The sternest ruling on an update. `signals` has each by the type of its hypotheses."""
+        cases = self._cases.of(client)
+        if not cases:
+            return None
+        diffuse = any(scores.diffuse[row] for scores in signals.values())
+        diffuse |= any(case.diffuse for case in cases.values())
+        holds = 1 + max(case.holds for case in cases.values())
+        rulings = [
+            ruling
+            for hypothesis, case in cases.items()
+            if case.latest == self._number and case.evidence > OWN_EVIDENCE and case.score >= LEAST_SCORE
+            if (ruling := self._rule(client, hypothesis, signals[type(hypothesis)], row, holds, diffuse))
+        ]
+        if not rulings:
+            return None
+        ruling = max(
+            rulings, key=lambda r: (r.banned, r.proven, -r.factor, not r.renews, r.is_flip, r.excess)
+        )
+        if ruling.proven:
+            self._doubted.pop(client, None)
+        else:
+            self._doubted[client] = self._number
+        if not ruling.factor and holds > FIRST_HOLDS and (self._majority or not ruling.proven):
+            self.notices.append(MAJORITY if self._majority else UNPROVEN)
+        return ruling
+
+    def _rule(
+        self, client: str, hypothesis: Hypothesis, scores: Scores, row: int, holds: int, diffuse: bool
+    ) -> Ruling | None:
+        group = self._groups[hypothesis]
+        case, others = group.members[client], [c for name, c in group.members.items() if name != client]
+        excess = case.evidence + joint((o.evidence for o in others), self.population) - group.threshold
+        if excess <= 0 and not case.firm:
+            return None
+        if self._data_changed and (group.unanimous or not case.firm):
+            self.notices.append(CHANGE_OF_DATA)
+            case.firm = False
+            return None
+
+        if case.direction is None:
+            case.direction = scores.direction[row] / (np.linalg.norm(scores.direction[row]) + TINY)
+        case.holds, case.diffuse = holds, diffuse and not case.firm
+        witnesses = [other.proof for other in others if other.proof > OWN_PROOF]
+        proven = (
+            case.proof >= OWN_PROOF
+            and len(witnesses) >= (1 if scores.specific else 2)
+            and case.proof + joint(witnesses, self.population) >= group.threshold + group.brake + PROOF_MARGIN
+            and not (self._unanimous or (diffuse and isinstance(hypothesis, tuple)))
+        )
+        allies = joint((o.evidence for o in others if _alike(hypothesis, case, o)), self.population)
+        concerted = allies > OWN_EVIDENCE and case.evidence + allies > group.threshold + GROUP_MARGIN
+        blatant = scores.specific and case.proof > group.threshold + LONE_MARGIN
+        case.firm |= proven or (not diffuse and (concerted or blatant))
+
+        weak = holds > WEAK_HOLDS and case.evidence < OWN_PROOF and not proven
+        held = (case.firm and not weak) or (holds <= FIRST_HOLDS and excess > GROUP_MARGIN)
+        return Ruling(
+            hypothesis,
+            case,
+            excess,
+            factor=0 if held else min(max(MOST_FACTOR * math.exp(-excess / 4), LEAST_FACTOR), MOST_FACTOR),
+            accomplices=len(others),
+            proven=proven,
+            banned=self._bans and proven and holds > 1 and not self._majority,
+            renews=not held and holds > (DIFFUSE_PATIENCE if diffuse else PATIENCE),
+        )
+
+    def forget(self, client: str) -> None:
+        self._doubted.pop(client, None)
+
+    def state(self) -> dict[str, Any]:
+        return {"seen": list(self._seen.items()), "doubted": list(self._doubted.items())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._seen, self._doubted = dict(state["seen"]), dict(state["doubted"])
+
+
+def _alike(hypothesis: Hypothesis, case: Case, other: Case) -> bool:
+    """A flip says itself which way its clients move. Other changes must be coupled."""
+    if isinstance(hypothesis, tuple):
+        return True
+    return (
+        other.direction is not None
+        and case.direction is not None
+        and other.direction @ case.direction > COUPLED
+    )
