@@ -33,9 +33,9 @@ def _run(study: Study) -> None:
             simulate(jobs, follower.update)
 
 
-def _print_table(table: tables.Table) -> None:
-    header, *body = table.grid()
-    shown = RichTable(*header, title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
+def print_table(title: str, grid: list[list[str]]) -> None:
+    header, *body = grid
+    shown = RichTable(*header, title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for row in body:
         shown.add_row(*row)
     for column in shown.columns:
@@ -43,8 +43,7 @@ def _print_table(table: tables.Table) -> None:
     console.print(shown, soft_wrap=False)
 
 
-def run_and_publish(study: Study, out: Path) -> list[Result]:
-    """Raises, after writing what the other cells found, if any cell failed."""
+def claim_folder(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         if not (out / MARKER).exists() and any(out.iterdir()):
@@ -52,6 +51,11 @@ def run_and_publish(study: Study, out: Path) -> list[Result]:
         (out / MARKER).touch()
     except OSError as error:
         raise FedcoupleError(f"Cannot write to {out}: {error.strerror}.") from error
+
+
+def run_and_publish(study: Study, out: Path) -> list[Result]:
+    """Raises, after writing what the other cells found, if any cell failed."""
+    claim_folder(out)
     _run(study)
 
     from fedcouple.studies import pictures  # matplotlib is slow to import
@@ -60,7 +64,7 @@ def run_and_publish(study: Study, out: Path) -> list[Result]:
     found = tables.tables_of(results, file.metrics)
     caption = tables.legend(found, file.note)
     for table in found:
-        _print_table(table)
+        print_table(table.title, table.grid())
     tables.write_markdown(out / "table.md", file.title, caption, found)
     tables.write_summary_csv(out / "table.csv", found)
     tables.write_cells_csv(out / MARKER, results, file.metrics)

@@ -10,6 +10,7 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.locations import cache_folder
 
 STUDIES = Path(__file__).parents[1] / "studies" / "files"
+WILD = "wild"
 
 SweepOut = Annotated[Path, typer.Option(help="The folder for the tables and pictures.")]
 DataPaths = Annotated[
@@ -44,7 +45,7 @@ def sweep(
 
 def reproduce(
     name: Annotated[
-        str, typer.Argument(help=", ".join(sorted(file.stem for file in STUDIES.glob("*.toml"))))
+        str, typer.Argument(help=", ".join([*sorted(file.stem for file in STUDIES.glob("*.toml")), WILD]))
     ],
     out: SweepOut,
     overrides: Overrides = None,
@@ -54,10 +55,17 @@ def reproduce(
     dry_run: DryRun = False,
 ) -> None:
     """Run one of the paper's tables or figures, or one of fedcouple's own studies."""
+    if name.lower() == WILD:
+        from fedcouple.cli.wild import reproduce_wild
+
+        if only or store:
+            raise FedcoupleError("wild takes neither --only nor --store. Choose with --set defences=[...].")
+        reproduce_wild(out, overrides or [], data or [], dry_run=dry_run)
+        return
     files = {file.stem: file for file in sorted(STUDIES.glob("*.toml"))}
     matches = [file for stem, file in files.items() if stem.replace("-", "") == name.lower().replace("-", "")]
     if not matches:
-        raise FedcoupleError(f"There is no study {name!r}. Choose from: {', '.join(files)}.")
+        raise FedcoupleError(f"There is no study {name!r}. Choose from: {', '.join([*files, WILD])}.")
     sweep(matches[0], out, overrides, data, only, store, dry_run)
 
 

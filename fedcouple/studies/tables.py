@@ -94,16 +94,19 @@ def _as_markdown(text: str) -> str:
     return re.sub(r"([\\`*_|<>&]|(?<=\])\()", r"\\\1", " ".join(text.split()))
 
 
+def markdown_table(grid: Sequence[Sequence[str]]) -> str:
+    header, *body = (f"| {' | '.join(map(_as_markdown, row))} |" for row in grid)
+    return "\n".join([header, "|---|" + "--:|" * (len(grid[0]) - 1), *body])
+
+
 def write_markdown(path: Path, title: str, caption: str, tables: Sequence[Table]) -> None:
     blocks = [f"# {_as_markdown(title)}", _as_markdown(caption)]
     for table in tables:
-        grid = table.grid()
-        header, *body = (f"| {' | '.join(map(_as_markdown, row))} |" for row in grid)
-        blocks += [f"## {table.title}", "\n".join([header, "|---|" + "--:|" * (len(grid[0]) - 1), *body])]
+        blocks += [f"## {table.title}", markdown_table(table.grid())]
     path.write_text("\n\n".join(block for block in blocks if block) + "\n", encoding="utf-8")
 
 
-def _write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
+def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
     def as_text(value: object) -> object:
         """A spreadsheet would run text that starts like a formula."""
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
@@ -118,7 +121,7 @@ def write_summary_csv(path: Path, tables: Sequence[Table]) -> None:
         for table in tables
         for key, entry in table.entries.items()
     ]
-    _write_csv(path, [["row", "column", "metric", "mean", "spread", "seeds", "published"], *rows])
+    write_csv(path, [["row", "column", "metric", "mean", "spread", "seeds", "published"], *rows])
 
 
 def write_cells_csv(path: Path, results: Sequence[Result], metrics: Sequence[str]) -> None:
@@ -133,4 +136,4 @@ def write_cells_csv(path: Path, results: Sequence[Result], metrics: Sequence[str
         ]
         for r in results
     ]
-    _write_csv(path, [["row", "column", "seed", *metrics, "error", "run"], *rows])
+    write_csv(path, [["row", "column", "seed", *metrics, "error", "run"], *rows])

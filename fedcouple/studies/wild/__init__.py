@@ -1,0 +1,1 @@
+"""Random small federations, on which any strategy is scored for harm and for protection."""
