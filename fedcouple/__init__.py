@@ -1,3 +1,3 @@
 """Federated learning on Flower that finds poisoning clients and shows the evidence."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

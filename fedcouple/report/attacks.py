@@ -11,7 +11,7 @@ from fedcouple.defence.screening.cases import OPENING
 from fedcouple.defence.screening.reasons import Deed
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.screening.signals.flips import FlipScores
-from fedcouple.defence.screening.signals.scores import Flip
+from fedcouple.defence.screening.signals.scores import FLIPS, Flip
 from fedcouple.defence.verdicts import Verdict
 
 Rounds = Iterable[tuple[int, Evidence]]
@@ -62,7 +62,6 @@ class Replay:
     verdicts: dict[int, list[Verdict]] = field(default_factory=dict)
     calibrated_from: int | None = None
     has_head: bool = False
-    notices: list[str] = field(default_factory=list)
     doubts: dict[str, list[_Doubt]] = field(default_factory=lambda: defaultdict(list))  # by client
 
     @property
@@ -85,7 +84,6 @@ def replay(rounds: Rounds, screen: Screen) -> Replay:
         judged = screen.judge(number, evidence)
         found.verdicts[number] = judged.verdicts
         found.has_head |= evidence.classes > 0
-        found.notices += [notice for notice in judged.notices if notice not in found.notices]
         for verdict in judged.verdicts:
             if verdict.client in judged.findings:
                 ruling, deed = judged.findings[verdict.client]
@@ -134,7 +132,7 @@ def backdated(findings: Sequence[Finding], rounds: Rounds, screen: Screen) -> li
     leanings: list[list[tuple[int, str, float]]] = [[] for _ in findings]
     flips = [(finding, each) for finding, each in zip(findings, leanings, strict=True) if finding.flip]
     for number, evidence in rounds if flips else ():
-        scores = screen.judge(number, evidence).signals.get(tuple)
+        scores = screen.judge(number, evidence).signals.get(FLIPS)
         for row, client in enumerate(evidence.clients):
             for finding, each in flips:
                 if client in finding.clients and isinstance(scores, FlipScores) and finding.flip:

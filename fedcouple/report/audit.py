@@ -13,6 +13,7 @@ from fedcouple.report.attacks import Finding, Replay, backdated, by_name, findin
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.gaps import find_gaps, spans
 
+OPERATORS_CHOICES = ("trusted-clients", "false-alarm-rate")
 NOISE = "The run used differential privacy or clients' own noise, which can hide an attack."
 
 
@@ -65,10 +66,11 @@ def counted(count: int, noun: str) -> str:
 
 def audit(folder: RunFolder) -> Audit:
     classes, last, settings = folder.about.get("classes"), folder.last_round(), folder.settings()
-    trusted = settings["strategy"].get("trusted-clients", ()) if "strategy" in settings else ()
+    chosen = settings.get("strategy", {})
+    options = {key.replace("-", "_"): chosen[key] for key in OPERATORS_CHOICES if key in chosen}
 
     def screen() -> Screen:
-        return Screen(class_names=classes, bans=False, trusted_clients=trusted)
+        return Screen(class_names=classes, bans=False, **options)
 
     found = replay(folder.evidence(last, skip_damaged=True), screen())
     attacks = backdated(findings_of(found), folder.evidence(last, skip_damaged=True), screen())

@@ -28,6 +28,9 @@ _MAY_CHANGE_ON_RESUME = (
     "federation.deadline",
     "federation.exclude",
     "federation.pardon",
+    "strategy.trusted-clients",
+    "strategy.bans",
+    "strategy.watch-only",
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedcouple.defence.evidence import TINY
 from fedcouple.defence.screening.cases import ALLOWANCE, EXPIRY, Case, Cases, joint
-from fedcouple.defence.screening.signals.scores import Hypothesis, Scores
+from fedcouple.defence.screening.signals.scores import Hypothesis, Scores, signal_of
 
 # In nats. Margins are over the threshold, which the false-alarm rate sets.
 OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
@@ -83,14 +83,14 @@ class Policy:
     def _seen_since(self, number: int) -> int:
         return sum(last >= number for last in self._seen.values())
 
-    def survey(self, signals: Mapping[type, Scores]) -> None:
+    def survey(self, signals: Mapping[str, Scores]) -> None:
         """Size up each group, once the round's scores are counted."""
         self._groups: dict[Hypothesis, _Group] = {}
         for hypothesis, cases in self._cases.groups.items():
             if members := {client: case for client, case in cases.items() if case.evidence > OWN_EVIDENCE}:
                 # Alarms on unrelated matters mean an unruly federation, where each exclusion breeds the next.
                 brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
-                threshold = math.log(signals[type(hypothesis)].searched / self._rate) - ALLOWANCE + brake
+                threshold = math.log(signals[signal_of(hypothesis)].searched / self._rate) - ALLOWANCE + brake
                 judged = self._seen_since(min(case.since for case in members.values()))
                 self._groups[hypothesis] = _Group(members, threshold, brake, judged)
         unanimous = [g.judged for g in self._groups.values() if g.unanimous]
@@ -99,8 +99,8 @@ class Policy:
         held = {c for group in self._groups.values() for c, case in group.members.items() if case.firm}
         self._majority = 2 * len(held) >= max(self.population, self._enrolled)
 
-    def rule(self, client: str, row: int, signals: Mapping[type, Scores]) -> Ruling | None:
-        """The sternest ruling on an update. `signals` has each by the type of its hypotheses."""
+    def rule(self, client: str, row: int, signals: Mapping[str, Scores]) -> Ruling | None:
+        """The sternest ruling on an update."""
         cases = self._cases.of(client)
         if not cases:
             return None
@@ -111,7 +111,7 @@ class Policy:
             ruling
             for hypothesis, case in cases.items()
             if case.latest == self._number and case.evidence > OWN_EVIDENCE and case.score >= LEAST_SCORE
-            if (ruling := self._rule(client, hypothesis, signals[type(hypothesis)], row, holds, diffuse))
+            if (ruling := self._rule(client, hypothesis, signals[signal_of(hypothesis)], row, holds, diffuse))
         ]
         if not rulings:
             return None

@@ -32,7 +32,7 @@ class Judgement:
     shrinks: np.ndarray  # the factors that bring the norms within the bound
     notices: list[str]
     findings: dict[str, tuple[Ruling, Deed]]  # by client, for those in doubt
-    signals: dict[type, Scores]
+    signals: dict[str, Scores]
 
 
 class Screen:

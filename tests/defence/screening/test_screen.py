@@ -235,3 +235,18 @@ def test_the_cap_gives_an_ever_present_client_its_fair_share():
     for number in range(20):
         factors = participation.factors(["always", f"once-{number}"], population=20)
     assert factors.tolist() == pytest.approx([2 / 20, 1])
+
+
+def test_the_bans_of_a_released_checkpoint_stand_and_its_evidence_calibrates():
+    model, earlier, recorded = linear_model(10), CouplingFilter(), []
+    for number in range(1, 9):
+        play_round(earlier, model, answering(model), number, nodes=12)
+        recorded.append((number, earlier.last_round.evidence))
+    screen = {"banned": [["112", "a flip"]], "reference": {}, "cases": [], "participation": {}, "habits": {}}
+    strategy = CouplingFilter()
+    strategy.pipeline.restore(
+        {"screen": screen, "watch": {"window": []}, "weights": {"claims": []}}, recorded
+    )
+    play_round(strategy, model, answering(model, flip(1, 9), attackers=(0, 1)), 9, nodes=12)
+    assert strategy.banned == {"112": "a flip"}
+    assert [verdict.outcome.kept_out for verdict in strategy.verdicts] == [True] * 2 + [False] * 9

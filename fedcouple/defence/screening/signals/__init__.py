@@ -7,9 +7,8 @@ from fedcouple.defence.screening.signals.scores import Scores
 from fedcouple.defence.screening.signals.unlearning import score_unlearning
 
 
-def score_all(evidence: Evidence, calibration: Calibration) -> dict[type, Scores]:
-    """Each signal's scores, by the type of its hypotheses."""
-    signals: dict[type, Scores] = {str: score_unlearning(evidence, calibration)}
+def score_all(evidence: Evidence, calibration: Calibration) -> dict[str, Scores]:
+    signals = [unlearning := score_unlearning(evidence, calibration)]
     if evidence.classes:
-        signals[tuple] = score_flips(evidence, calibration, signals[str].suspicion)
-    return signals
+        signals.append(score_flips(evidence, calibration, unlearning.suspicion))
+    return {scores.name: scores for scores in signals}

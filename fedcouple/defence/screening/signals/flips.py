@@ -10,7 +10,7 @@ from fedcouple.coupling.robust import MAD_TO_SIGMA, middle
 from fedcouple.defence.evidence import TINY, Evidence
 from fedcouple.defence.screening.calibration import OFFSETS, Calibration
 from fedcouple.defence.screening.signals.pairs import Pairs
-from fedcouple.defence.screening.signals.scores import Flip, Hypothesis, Scores
+from fedcouple.defence.screening.signals.scores import FLIPS, Flip, Hypothesis, Scores
 
 # Shift alone is a change of class balance, and pull alone a hard pair of classes. So a score is at most
 # these multiples of each.
@@ -145,7 +145,7 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
         apart = np.minimum(apart, (1 + 1.6 * (calibration.agreement or 0)) * np.sqrt(apart))
         suspicion, proof = np.maximum(suspicion - excess, apart), np.maximum(proof - excess, apart)
     return FlipScores(
-        "flips",
+        FLIPS,
         suspicion * taught,
         proof * taught,
         likeness * taught,

@@ -6,8 +6,14 @@ import numpy as np
 
 Flip = tuple[int, int]  # source and target
 Hypothesis = Flip | str
+FLIPS = "flips"
 
 SINGLE_HYPOTHESIS = 7  # one hypothesis has a seventh of the rate, since data changes raise it most easily
+
+
+def signal_of(hypothesis: Hypothesis) -> str:
+    """The name of the signal that scores it. A signal with one hypothesis calls it by its own name."""
+    return hypothesis if isinstance(hypothesis, str) else FLIPS
 
 
 @dataclass(frozen=True)
