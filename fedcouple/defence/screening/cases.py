@@ -52,10 +52,8 @@ class Case:
         self.evidence = _added(self.evidence, score)
         self.proof = _added(self.proof, proof)
         if excluded:
-            self.evidence, self.proof = (
-                min(self.evidence, self.ceilings[0]),
-                min(self.proof, self.ceilings[1]),
-            )
+            self.evidence = min(self.evidence, self.ceilings[0])
+            self.proof = min(self.proof, self.ceilings[1])
         else:
             self.ceilings = self.evidence, PROOF_WHILE_EXCLUDED * self.proof
 
@@ -109,9 +107,8 @@ class Cases:
         """Each update's scores on its strongest hypotheses, and on its sender's open cases."""
         suspicion = scores.suspicion
         found: _Found = defaultdict(dict)
-        strongest = np.argpartition(-suspicion, min(LEADS, suspicion.shape[1] - 1), axis=1)[
-            :, :LEADS
-        ].tolist()
+        ranked = np.argpartition(-suspicion, min(LEADS, suspicion.shape[1] - 1), axis=1)
+        strongest = ranked[:, :LEADS].tolist()
         for row, client in judged.items():
             fresh = [scores.hypothesis(row, c) for c in strongest[row] if suspicion[row, c] > OPENING]
             for hypothesis in [*self.of(client), *fresh]:

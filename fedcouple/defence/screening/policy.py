@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
 # In updates.
 FIRST_HOLDS, WEAK_HOLDS, PATIENCE, DIFFUSE_PATIENCE = 2, 8, 20, 4
 NEARLY_ALL, ENOUGH_CLIENTS = 0.9, 25
+WITNESSES = 64  # more add nothing, and would make a large attack slow to judge
 
 CHANGE_OF_DATA = (
     "Nearly all clients changed in the same way at once. That may be an attack, but is more likely a change "
@@ -57,7 +59,7 @@ class Ruling:
 
 @dataclass(frozen=True)
 class _Group:
-    members: dict[str, Case]
+    members: dict[str, Case]  # the strongest first
     threshold: float
     brake: float  # the part of the threshold that other alarms add
     judged: int  # the clients seen since its first case was opened
@@ -87,7 +89,8 @@ class Policy:
         """Size up each group, once the round's scores are counted."""
         self._groups: dict[Hypothesis, _Group] = {}
         for hypothesis, cases in self._cases.groups.items():
-            if members := {client: case for client, case in cases.items() if case.evidence > OWN_EVIDENCE}:
+            ranked = sorted(cases.items(), key=lambda entry: -entry[1].evidence)
+            if members := {client: case for client, case in ranked if case.evidence > OWN_EVIDENCE}:
                 # Alarms on unrelated matters mean an unruly federation, where each exclusion breeds the next.
                 brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
                 threshold = math.log(signals[signal_of(hypothesis)].searched / self._rate) - ALLOWANCE + brake
@@ -130,7 +133,8 @@ class Policy:
         self, client: str, hypothesis: Hypothesis, scores: Scores, row: int, holds: int, diffuse: bool
     ) -> Ruling | None:
         group = self._groups[hypothesis]
-        case, others = group.members[client], [c for name, c in group.members.items() if name != client]
+        case = group.members[client]
+        others = [other for other in islice(group.members.values(), WITNESSES) if other is not case]
         excess = case.evidence + joint((o.evidence for o in others), self.population) - group.threshold
         if excess <= 0 and not case.firm:
             return None
@@ -161,7 +165,7 @@ class Policy:
             case,
             excess,
             factor=0 if held else min(max(MOST_FACTOR * math.exp(-excess / 4), LEAST_FACTOR), MOST_FACTOR),
-            accomplices=len(others),
+            accomplices=len(group.members) - 1,
             proven=proven,
             banned=self._bans and proven and holds > 1 and not self._majority,
             renews=not held and holds > (DIFFUSE_PATIENCE if diffuse else PATIENCE),

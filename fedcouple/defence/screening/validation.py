@@ -82,9 +82,8 @@ class Validation:
         """Those in doubt, then those that have waited longest."""
         places = {client: -1 if harm else place for place, (client, harm) in enumerate(self._harms.items())}
         rows = np.flatnonzero(~trusted).tolist()
-        return sorted(rows, key=lambda row: (verdicts[row].factor, places.get(verdicts[row].client, -1)))[
-            :TRIED
-        ]
+        rows.sort(key=lambda row: (verdicts[row].factor, places.get(verdicts[row].client, -1)))
+        return rows[:TRIED]
 
     def forget(self, client: str) -> None:
         self._harms.pop(client, None)
