@@ -121,6 +121,10 @@ class Policy:
         ruling = max(
             rulings, key=lambda r: (r.banned, r.proven, -r.factor, not r.renews, r.is_flip, r.excess)
         )
+        if ruling.banned:
+            # It can never clear its unproven cases now, and they would lend weight to others' for good.
+            for case in cases.values():
+                case.evidence *= case.proof >= OWN_PROOF
         if ruling.proven:
             self._doubted.pop(client, None)
         else:
