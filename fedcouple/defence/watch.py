@@ -41,18 +41,16 @@ class CouplingWatch:
 
     def __init__(self) -> None:
         self._past: dict[str, np.ndarray] = {}
-        # For each round: its clients, their points, their changes, and whether they had a past.
-        self._window: deque[tuple[list[str], np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=WINDOW)
+        # For each round: its clients, their changes or else their first updates, and which had a past.
+        self._window: deque[tuple[list[str], np.ndarray, np.ndarray]] = deque(maxlen=WINDOW)
 
     def check(self, evidence: Evidence) -> Coupling:
         self._add(evidence)
         clients = [client for entry in self._window for client in entry[0]]
-        points, changes, known = (
-            np.concatenate([entry[part] for entry in self._window]) for part in (1, 2, 3)
-        )
+        points, known = (np.concatenate([entry[part] for entry in self._window]) for part in (1, 2))
         places = np.unique(clients, return_inverse=True)[1]
         by_change = 2 * len(set(places[known])) > places.max()
-        points = _means(changes[known], places[known]) if by_change else _means(points, places)
+        points = _means(points[known == by_change], places[known == by_change])
 
         rows = points[:, SKETCH_WIDTH:].reshape(len(points), *evidence.row_sketches.shape[1:])
         moved_most = np.argsort(-np.einsum("kcw,kcw->c", rows, rows))[:ROWS_CHECKED].tolist()
@@ -80,18 +78,18 @@ class CouplingWatch:
         norms = evidence.norms
         scaled = points / (np.sqrt(norms * max(middle(norms), norms.max() / 100))[:, None] + TINY)
         before = np.array([self._past.pop(client, row) for client, row in zip(clients, scaled, strict=True)])
-        self._window.append((list(clients), points, scaled - before, known))
+        self._window.append((list(clients), np.where(known[:, None], scaled - before, points), known))
         self._past.update(zip(clients, map(np.copy, MEMORY * before + (1 - MEMORY) * scaled), strict=True))
         for client in list(self._past)[: -max(CLIENTS_REMEMBERED, len(clients))]:
             del self._past[client]
 
     def state(self) -> dict[str, Any]:
         past = [list(self._past), np.array(list(self._past.values()))]
-        return {"rounds": [list(entry) for entry in self._window], "past": past}
+        return {"updates": [list(entry) for entry in self._window], "past": past}
 
     def restore(self, state: dict[str, Any]) -> None:
         """A checkpoint of version 0.2 or earlier names no clients, and starts a new window."""
-        self._window = deque(map(tuple, state.get("rounds", ())), maxlen=WINDOW)
+        self._window = deque(map(tuple, state.get("updates", ())), maxlen=WINDOW)
         self._past = dict(zip(*state.get("past", ((), ())), strict=True))
 
 

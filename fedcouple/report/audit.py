@@ -95,7 +95,8 @@ def _limits(found: Replay, attacks: Sequence[Finding], doubts: Mapping[str, int]
     if doubts:
         limits.append(
             f"Not accused: {', '.join(sorted(doubts, key=by_name))}. Their updates changed from round "
-            f"{min(doubts.values())} in a way that poisoning produces, but so can new data."
+            f"{min(doubts.values())} in a way that poisoning produces, but so can new data. "
+            "A restart keeps them, so give it the filter."
         )
     if attacks:
         alarm = min(culprit.flagged[0] for culprit in attacks[0].culprits)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.flower
 DEADLINE = 5
 ENDLESS = 100_000
 MALICIOUS = ("--malicious", "--set", "attack.start=1")
-FORGE = (*MALICIOUS, "--set", "attack.name=random")
+FLIP = ("--malicious", "--set", "attack.start=7")
 STALL = (*MALICIOUS, "--set", f"attack.name={Path(__file__).with_name('stall.py')}:Stall")
 
 
@@ -58,8 +58,12 @@ def test_clients_and_the_server_fail_and_come_back(commands, tmp_path):
     clients = [federation.client(0, *STALL)]
     clients[0].wait_for("Waiting for the server")
     server = federation.server()
-    clients += [*(federation.client(index) for index in (1, 2, 3)), federation.client(4, *FORGE)]
-    wait_until(lambda: any(verdicts(line).get("client-4") == "banned" for line in rounds_of(run)))
+    clients += [
+        *(federation.client(index) for index in (1, 2)),
+        *(federation.client(i, *FLIP) for i in (3, 4)),
+    ]
+    for name in ("client-3", "client-4"):
+        wait_until(lambda name=name: any(verdicts(line).get(name) == "banned" for line in rounds_of(run)))
 
     # Slow: the round closes at its deadline, later ones do not wait, and the late reply does no harm.
     (tmp_path / "stall").touch()
@@ -80,7 +84,7 @@ def test_clients_and_the_server_fail_and_come_back(commands, tmp_path):
     clients[0].process.kill()
     federation.wait_for_updates_from(1, without=0)
     clients[4].end(signal.SIGTERM)
-    clients[0], clients[4] = federation.client(0), federation.client(4, *FORGE)
+    clients[0], clients[4] = federation.client(0), federation.client(4, *FLIP)
     clients[4].wait_for("Connected")
     federation.wait_for_updates_from(0, 1)
 
@@ -93,8 +97,8 @@ def test_clients_and_the_server_fail_and_come_back(commands, tmp_path):
     after = rounds_of(run)
     assert after[: len(before) - 1] == before[:-1]
     assert [line["round"] for line in after] == list(range(1, len(before) + 4))
-    assert sorted(verdicts(after[-1])) == ["client-0", "client-1", "client-2", "client-3"]
-    assert json.loads((run / "summary.json").read_text())["banned"] == ["client-4"]
+    assert sorted(verdicts(after[-1])) == ["client-0", "client-1", "client-2"]
+    assert json.loads((run / "summary.json").read_text())["banned"] == ["client-3", "client-4"]
 
 
 @pytest.fixture

@@ -147,6 +147,8 @@ def test_the_printed_restart_recovers_the_victim(tmp_path):
 
     restarted, truth = RunFolder(command[-1]), attacked.about["truth"]
     assert restarted.own_rounds()[0]["round"] == truth["start"]
-    assert not any(update["poisoned"] for line in restarted.rounds() for update in line["updates"])
+    found = audit(attacked)
+    poisoners = {u["client"] for line in restarted.rounds() for u in line["updates"] if u["poisoned"]}
+    assert poisoners <= found.doubts.keys() <= set(truth["malicious"])
     assert attacked.summary()["recall"][1] < 0.7 < 0.85 < restarted.summary()["recall"][1]
     assert audit(restarted).attacks == []

@@ -211,7 +211,7 @@ def test_names_stay_text_and_nothing_is_fetched(awkward):
 
 def test_one_round_without_a_head_or_an_accuracy(tmp_path):
     page = page_of(run(CouplingFilter, tmp_path, rounds=1, evaluate=None, output_layer="none"))
-    assert "no class output layer" in page.text
+    assert "no output layer" in page.text
     assert "recorded no accuracy" in page.text
     assert [list(window["views"]) for window in page.data[0]["views"]["windows"]] == [["-1"]]
 

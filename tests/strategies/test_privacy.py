@@ -206,7 +206,7 @@ def test_noise_on_the_aggregate_withholds_evidence_and_coupling():
     _, metrics = play_round(strategy, MODEL)
     assert (strategy.last_round.evidence, strategy.last_round.coupling) == (None, None)
     assert not {"coupled", "loss"} & set(metrics)
-    assert strategy.pipeline.state()["watch"]["rounds"] == []
+    assert strategy.pipeline.state()["watch"]["updates"] == []
 
 
 VOID = {
