@@ -78,9 +78,9 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_old_checkpoints_are_thinned_to_the_budget(tmp_path):
-    run = run_digits(tmp_path, "federation.rounds=25", "strategy.name=fedavg", "engine.history-megabytes=1")
+    run = run_digits(tmp_path, "federation.rounds=25", "strategy.name=fedavg", "engine.history-megabytes=2")
     kept = run.numbers_of("checkpoints")
-    assert sum(run.file_of("checkpoints", number).stat().st_size for number in kept) <= 2**20
+    assert sum(run.file_of("checkpoints", number).stat().st_size for number in kept) <= 2**21
     assert kept[0] < 15
     assert kept[-1] == 25
 

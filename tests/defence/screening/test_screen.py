@@ -250,3 +250,13 @@ def test_the_bans_of_a_released_checkpoint_stand_and_its_evidence_calibrates():
     play_round(strategy, model, answering(model, flip(1, 9), attackers=(0, 1)), 9, nodes=12)
     assert strategy.banned == {"112": "a flip"}
     assert [verdict.outcome.kept_out for verdict in strategy.verdicts] == [True] * 2 + [False] * 9
+
+
+def test_a_sudden_rush_for_seats_is_capped_within_five_rounds_and_uniform_sampling_never():
+    rng, participation = np.random.default_rng(0), Participation()
+    for _ in range(200):
+        assert (participation.factors(rng.choice(100, 10, replace=False).astype(str), 100) == 1).all()
+    for _ in range(5):
+        seated = [*range(5), *rng.choice(range(5, 100), 5, replace=False)]
+        factors = participation.factors(list(map(str, seated)), 100)
+    assert factors[:5].max() < 0.2
