@@ -18,6 +18,7 @@ GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
 COUPLED = 0.4  # the cosine from which two clients' changes are alike
+ALIKE = 0.6  # the agreement from which the clients count as holding like data
 LEAST_SCORE = 1.5  # an update that looks honest itself is let in
 LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
 # In updates.
@@ -75,8 +76,8 @@ class Policy:
         self._seen: dict[str, int] = {}  # each client's latest round
         self._doubted: dict[str, int] = {}  # the same, for those in doubt that was never proven
 
-    def begin(self, number: int, clients: list[str], enrolled: int) -> None:
-        self._number, self._enrolled = number, enrolled
+    def begin(self, number: int, clients: list[str], enrolled: int, agreement: float) -> None:
+        self._number, self._enrolled, self._alike = number, enrolled, agreement > ALIKE
         self._seen.update(dict.fromkeys(clients, number))
         self.population = self._seen_since(number - EXPIRY + 1)
         self._doubted = {client: last for client, last in self._doubted.items() if number - last < EXPIRY}
@@ -150,14 +151,9 @@ class Policy:
         if case.direction is None:
             case.direction = scores.direction[row] / (np.linalg.norm(scores.direction[row]) + TINY)
         case.holds, case.diffuse = holds, diffuse and not case.firm
-        witnesses = [other.proof for other in others if other.proof > OWN_PROOF]
-        proven = (
-            case.proof >= OWN_PROOF
-            and len(witnesses) >= (1 if scores.specific else 2)
-            and case.proof + joint(witnesses, self.population) >= group.threshold + group.brake + PROOF_MARGIN
-            and not (self._unanimous or (diffuse and isinstance(hypothesis, tuple)))
-        )
-        allies = joint((o.evidence for o in others if _alike(hypothesis, case, o)), self.population)
+        explained = self._unanimous or (diffuse and isinstance(hypothesis, tuple))
+        proven = not explained and self._proven(case, others, group, specific=scores.specific)
+        allies = joint((o.evidence for o in others if _coupled(hypothesis, case, o)), self.population)
         concerted = allies > OWN_EVIDENCE and case.evidence + allies > group.threshold + GROUP_MARGIN
         blatant = scores.specific and case.proof > group.threshold + LONE_MARGIN
         case.firm |= proven or (not diffuse and (concerted or blatant))
@@ -175,6 +171,19 @@ class Policy:
             renews=not held and holds > (DIFFUSE_PATIENCE if diffuse else PATIENCE),
         )
 
+    def _proven(self, case: Case, others: list[Case], group: _Group, *, specific: bool) -> bool:
+        witnesses = [other for other in others if other.proof > OWN_PROOF]
+        if case.proof < OWN_PROOF or not witnesses:
+            return False
+        if len(witnesses) == 1:
+            # Two sites that are unlike the rest may be the only ones to hold some examples. Keeping them out
+            # then makes proof, so they must have shown as much while they were in.
+            shown = self._alike or min(case.evidence, witnesses[0].evidence) > OWN_PROOF
+            if not (specific and shown):
+                return False
+        support = joint((witness.proof for witness in witnesses), self.population)
+        return case.proof + support >= group.threshold + group.brake + PROOF_MARGIN
+
     def forget(self, client: str) -> None:
         self._doubted.pop(client, None)
 
@@ -185,7 +194,7 @@ class Policy:
         self._seen, self._doubted = dict(state["seen"]), dict(state["doubted"])
 
 
-def _alike(hypothesis: Hypothesis, case: Case, other: Case) -> bool:
+def _coupled(hypothesis: Hypothesis, case: Case, other: Case) -> bool:
     """A flip says itself which way its clients move. Other changes must be coupled."""
     if isinstance(hypothesis, tuple):
         return True

@@ -91,7 +91,8 @@ class Screen:
         judged = {r: c for r, c in enumerate(clients) if moved[r] and not trusted[r] and c not in self.banned}
 
         calibration.begin(evidence)
-        self._policy.begin(number, clients, evidence.population + len(self.banned))
+        enrolled = evidence.population + len(self.banned)
+        self._policy.begin(number, clients, enrolled, calibration.agreement or 0)
         signals = score_all(evidence, calibration)
         self._cases.add(number, judged, calibration.stale, signals.values(), self._policy.population)
         self._policy.survey(signals)
