@@ -66,9 +66,9 @@ class Replay:
 
     @property
     def held(self) -> dict[str, int]:
-        """The clients that it would keep out for long, each with the round from which."""
-        firm = {client: [d.since for d in doubts if d.firm] for client, doubts in self.doubts.items()}
-        return {client: min(rounds) for client, rounds in firm.items() if rounds}
+        """The clients that it would keep out more than once, each with the round from which."""
+        firm = {client: [d.number for d in doubts if d.firm] for client, doubts in self.doubts.items()}
+        return {client: min(rounds) for client, rounds in firm.items() if len(rounds) > 1}
 
 
 def by_name(client: str) -> tuple[int, str]:
