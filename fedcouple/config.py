@@ -41,6 +41,16 @@ class Section(BaseModel):
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
+class OpenSection(Section):
+    """Further keys are the options of what the section names, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key.replace("-", "_"): value for key, value in (self.model_extra or {}).items()}
+
+
 class Data(Section):
     name: str = "files"  # a public data set, "files" for the user's own, or an import path
     path: str | None = None
@@ -92,7 +102,7 @@ class Federation(Section):
     always_online_availability: Share = 0.6  # their chance at each seat
 
 
-class Attack(Section):
+class Attack(OpenSection):
     name: str = "label-flip"  # a built-in attack or an import path
     source: ClassRefs = [0]
     target: ClassRefs = [1]
@@ -106,16 +116,8 @@ class Attack(Section):
     absent: bool = False  # the attackers leave at `start` instead: the reference for what a defence can reach
 
 
-class Strategy(Section):
-    """A name, then that strategy's own options, which the strategy checks."""
-
-    model_config = ConfigDict(extra="allow")
-
+class Strategy(OpenSection):
     name: str = "coupling-filter"
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {key.replace("-", "_"): value for key, value in (self.model_extra or {}).items()}
 
 
 class Engine(Section):

@@ -92,14 +92,18 @@ def _known_keys() -> Iterator[str]:
             yield name
 
 
+def unknown_key(key: str) -> str:
+    similar = difflib.get_close_matches(key, list(_known_keys()), n=1)
+    return f"{key}: unknown key" + "".join(f"; did you mean {name}?" for name in similar)
+
+
 def describe_error(detail: Any, *within: str) -> str:
     """One of pydantic's errors as a line for the user."""
     key = ".".join([*within, *map(str, detail["loc"])][:2])
     if detail["type"] == "unexpected_keyword_argument":
         return f"{key.replace('_', '-')}: this strategy has no such option"
     if detail["type"] == "extra_forbidden":
-        similar = difflib.get_close_matches(key, list(_known_keys()), n=1)
-        return f"{key}: unknown key" + "".join(f"; did you mean {name}?" for name in similar)
+        return unknown_key(key)
     return f"{key.replace('_', '-')}: {detail['msg'].lower()}, not {detail['input']!r:.80}"
 
 

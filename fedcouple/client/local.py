@@ -1,20 +1,19 @@
 """One client: its data, its model, and its attack if it has one."""
 
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import nn
 
-from fedcouple.client.attacks import build_attack
+from fedcouple.client.attacker import Attacker
 from fedcouple.config import Config, Training
-from fedcouple.defence.head import find_head
-from fedcouple.defence.layout import Arrays, Layout
-from fedcouple.scenario.truth import attacks_in
+from fedcouple.defence.layout import Arrays
 from fedcouple.seeds import stream
 from fedcouple.tasks.models import build_model
 from fedcouple.tasks.task import Examples, Schema
-from fedcouple.tasks.training import train
+from fedcouple.tasks.training import BeforeStep, Penalty, train
 from fedcouple.tasks.tuning import pick_device, tuned
 from fedcouple.tasks.weights import arrays_of, load_arrays
 
@@ -39,34 +38,37 @@ class LocalClient:
     ) -> None:
         self.deployed = deployed
         self.config, self.schema, self.examples, self.index = config, schema, examples, index
-        self.attack = build_attack(config, schema) if malicious else None
         what_models_depend_on = config.model_dump_json(by_alias=True, include={"data", "model", "engine"})
         self.model = _workbench(what_models_depend_on, schema)
+        self.attacker = Attacker(self) if malicious else None
 
     def train(self, arrays: Arrays, number: int, training: Training) -> tuple[dict[str, np.ndarray], float]:
         """The model after a round of training from `arrays`, and the loss."""
-        seed, settings = self.config.seed, self.config.attack
-        attack = self.attack if self.attack and attacks_in(settings, seed, self.index, number) else None
-        examples, frozen = self.examples, []
-        if attack:
-            # The same stream in every round, so that an attacker keeps to the examples it chose.
-            examples = attack.poison_data(examples, stream(seed, "poison data", self.index))
-            if settings.freeze_output and (head := find_head(Layout(arrays))):
-                frozen = [name for name in (head.weight, head.bias) if name]
+        if self.attacker:
+            return self.attacker.train(arrays, number, training)
+        return self.fit(arrays, self.examples, number, training)
+
+    def fit(
+        self,
+        arrays: Arrays,
+        examples: Examples,
+        number: int,
+        training: Training,
+        *,
+        frozen: Collection[str] = (),
+        penalty: Penalty | None = None,
+        before_step: BeforeStep | None = None,
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """Trains `self.model` on any examples. The keywords are those of `tasks.training.train`."""
         load_arrays(self.model, arrays)
         # Noise that the server could guess, or get twice by repeating a round, would hide nothing.
         secret = self.deployed and (training.gradient_noise or training.update_noise)
-        rng = stream(None if secret else seed, "train", number, self.index)
+        rng = stream(None if secret else self.config.seed, "train", number, self.index)
+        features = self.schema.features(examples.inputs)
         loss = train(
-            self.model, self.schema.features(examples.inputs), examples.labels, training, number, rng, frozen
+            self.model, features, examples.labels, training, number, rng, frozen, penalty, before_step
         )
-        trained = arrays_of(self.model)
-        if attack:
-            update = {name: trained[name] - arrays[name] for name, _ in self.model.named_parameters()}
-            poisoned = attack.poison_update(dict(update), stream(seed, "poison update", number, self.index))
-            for name, values in poisoned.items():
-                trained[name] = np.asarray(arrays[name] + settings.scale * values, arrays[name].dtype)
-        return trained, loss
+        return arrays_of(self.model), loss
 
     def reply(self, message: Message, training: Training) -> Message:
         arrays = {name: array.numpy() for name, array in message.content.array_records["arrays"].items()}

@@ -9,7 +9,7 @@ from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs.folder import RunFolder
 from fedcouple.scenario.truth import ATTACKS, FLIP, Scenario
 from fedcouple.server.catalogue import build_strategy, is_private
-from fedcouple.settings import Flat, flatten, parse_overrides, read_source, validate
+from fedcouple.settings import Flat, flatten, parse_overrides, read_source, unknown_key, validate
 from fedcouple.tasks.loading import OWN_FILES, shared_task
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Schema
@@ -70,6 +70,7 @@ def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool
         problems.append(
             f"federation.per-round: {federation.per_round} seats, but only {federation.clients} clients"
         )
+    problems.extend(unknown_key(f"attack.{key}") for key in config.attack.model_extra or ())
     if simulated:
         problems.extend(_cast_problems(config))
     data_loads = not {"data.name", "data.path"} & bad.keys() and attempt(lambda: shared_task(config.data))

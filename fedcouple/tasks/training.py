@@ -1,6 +1,6 @@
 """Local training: SGD with momentum on tensors that are already in memory."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -9,6 +9,9 @@ from torch.nn.functional import cross_entropy
 
 from fedcouple.config import Training
 from fedcouple.tasks.weights import widened
+
+Penalty = Callable[[nn.Module, torch.Tensor], torch.Tensor]
+BeforeStep = Callable[[nn.Module], None]
 
 
 def learning_rate(training: Training, number: int) -> float:
@@ -23,8 +26,14 @@ def train(
     number: int,
     rng: np.random.Generator,
     frozen: Collection[str] = (),
+    penalty: Penalty | None = None,
+    before_step: BeforeStep | None = None,
 ) -> float:
-    """Train in place for one round, and give the mean loss."""
+    """Train in place for one round, and give the mean loss.
+
+    `frozen` names parameters to leave alone. `penalty(model, loss)` gives the loss to minimise in place of a
+    batch's own. `before_step(model)` finds the gradients in each parameter's `grad`, and may change them.
+    """
     torch.manual_seed(int(rng.integers(2**63)))
     parameters: list[torch.Tensor] = [
         p for name, p in model.named_parameters() if p.requires_grad and name not in frozen
@@ -50,7 +59,10 @@ def train(
             if logits is None:
                 continue
             loss = cross_entropy(widened(logits), targets)
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            minimised = penalty(model, loss) if penalty else loss
+            gradients = torch.autograd.grad(minimised, parameters, materialize_grads=True)
+            if before_step:
+                gradients = _revised(model, parameters, gradients, before_step)
             losses.append(loss.detach())
             if training.gradient_clip:
                 excess = nn.utils.get_total_norm(gradients) / training.gradient_clip
@@ -64,6 +76,17 @@ def train(
     _add_noise(weights, training.update_noise, noise)
     _copy_back(narrow)
     return float(torch.stack(losses).mean()) if losses else 0.0
+
+
+def _revised(
+    model: nn.Module, parameters: list[torch.Tensor], gradients: tuple[torch.Tensor, ...], hook: BeforeStep
+) -> tuple[torch.Tensor, ...]:
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient.clone()  # autograd may give views, or one tensor twice
+    hook(model)
+    revised = tuple(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
+    model.zero_grad()
+    return revised
 
 
 def _forward_leftover(model: nn.Module, example: torch.Tensor) -> torch.Tensor | None:
