@@ -9,14 +9,19 @@ from pydantic import ValidationError
 from fedcouple import plugins
 from fedcouple.config import Config, Strategy
 from fedcouple.defence.privacy import Privacy
+from fedcouple.defence.rules.alignins import AlignInsRule
 from fedcouple.defence.rules.base import Mean, Rule
 from fedcouple.defence.rules.bulyan import BulyanRule
+from fedcouple.defence.rules.dnc import DnCRule
 from fedcouple.defence.rules.flame import FlameRule
 from fedcouple.defence.rules.fltrust import FLTrustRule
 from fedcouple.defence.rules.foolsgold import FoolsGoldRule
 from fedcouple.defence.rules.krum import KrumRule
 from fedcouple.defence.rules.lfighter import LFighterRule
 from fedcouple.defence.rules.median import MedianRule, TrimmedMeanRule
+from fedcouple.defence.rules.nnm import NNMRule
+from fedcouple.defence.rules.rfa import RFARule
+from fedcouple.defence.rules.signguard import SignGuardRule
 from fedcouple.defence.rules.smaller_cluster import SmallerClusterRule
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.errors import FedcoupleError, SettingsError
@@ -39,6 +44,11 @@ RULES: dict[str, Callable[..., Rule]] = {
     TRUSTING: FLTrustRule,
     "flame": FlameRule,
     "lfighter": LFighterRule,
+    "dnc": DnCRule,
+    "signguard": SignGuardRule,
+    "rfa": RFARule,
+    "nnm": NNMRule,
+    "alignins": AlignInsRule,
 }
 _PRIVACY_OPTIONS = ("noise_multiplier", "clipping_norm", "noise_on", "delta")
 _REQUIRED_FOR_PRIVACY = {

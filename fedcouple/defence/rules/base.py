@@ -53,6 +53,11 @@ def shares(weights: np.ndarray) -> np.ndarray:
     return weights / total if total > 0 else np.zeros(len(weights))
 
 
+def assumed_malicious(given: int | None, count: int) -> int:
+    """f among `count` updates: as given, or else the most that leaves an honest majority."""
+    return (count - 1) // 2 if given is None else given
+
+
 class Mean(Rule):
     """FedAvg."""
 

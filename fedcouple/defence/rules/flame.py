@@ -6,7 +6,7 @@ import numpy as np
 
 from fedcouple.defence.options import NonNegative, checked
 from fedcouple.defence.rules.base import Aggregate, Round, Rule, shares
-from fedcouple.defence.rules.geometry import cosines, parameter_products, parameters_of, rescaled_step
+from fedcouple.defence.rules.geometry import clips, cosines, parameter_products, parameters_of, rescaled_step
 
 MIN_DISTANCE = 1e-14  # HDBSCAN takes reciprocals, and anything smaller is rounding
 
@@ -54,8 +54,7 @@ class FlameRule(Rule):
             compared = compared + with_base + with_base[:, None] + products[-1, -1]
         admitted = majority_cluster(1 - cosines(compared))
         bound = float(np.median(lengths))
-        clips = np.divide(bound, lengths, out=np.ones(len(updates)), where=lengths > bound)
-        coefficients = shares(admitted) * clips
+        coefficients = shares(admitted) * clips(lengths, bound)
         step = rescaled_step(updates, coefficients)
         for name in parameters_of(updates.layout):
             values = step[updates.layout.spans[name]]

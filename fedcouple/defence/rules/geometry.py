@@ -53,6 +53,34 @@ def parameter_products(updates: Updates, other: Arrays) -> np.ndarray:
     return products
 
 
+def parameter_columns(updates: Updates, chosen: np.ndarray | None = None) -> np.ndarray:
+    """The updates to all parameters, or to those at the ascending positions `chosen` among them."""
+    parts, start = [], 0
+    for _, _, block in _parameter_blocks(updates):
+        stop = start + block.shape[1]
+        if chosen is None:
+            parts.append(block.copy())
+        else:
+            parts.append(block[:, chosen[slice(*chosen.searchsorted([start, stop]))] - start])
+        start = stop
+    return np.concatenate(parts, axis=1)
+
+
+def parameter_count(layout: Layout) -> int:
+    return sum(layout.spans[name].stop - layout.spans[name].start for name in parameters_of(layout))
+
+
+def sampled_parameters(updates: Updates, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The updates to `count` parameters drawn at random, or to all where there are no more."""
+    total = parameter_count(updates.layout)
+    return parameter_columns(updates, np.sort(rng.choice(total, min(count, total), replace=False)))
+
+
+def clips(lengths: np.ndarray, bound: float) -> np.ndarray:
+    """The factors that bring these lengths within the bound."""
+    return np.divide(bound, lengths, out=np.ones(len(lengths)), where=lengths > bound)
+
+
 def cosines(products: np.ndarray) -> np.ndarray:
     """From inner products. A vector of zeros is at a right angle to every other."""
     lengths = np.sqrt(np.maximum(np.diag(products), 0))
