@@ -1,15 +1,30 @@
 """Clipping, Gaussian noise and the account of what they guarantee."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
-from fedcouple.defence.options import Fraction, NonNegative, Positive, checked
+from fedcouple.defence.options import Count, Fraction, NonNegative, Positive, checked
 from fedcouple.defence.updates import EVERY, Updates
 
 ADJACENCY = "replace all of one client's data; who took part is public"
+DELTA = 1e-5
+SENSITIVITY = 2  # two clipped updates differ by up to 2S
 NoiseOn = Literal["update", "aggregate"]
+
+
+@checked
+def noise_multiplier_for(
+    *, target_epsilon: Annotated[float, Field(ge=1e-3, le=1e6)], rounds: Count, delta: Fraction = DELTA
+) -> float:
+    """The least σ, to six decimals, at which that many rounds stay within (`target_epsilon`, `delta`)."""
+    from dp_accounting import get_sigma_gaussian  # slow to import
+
+    exact = SENSITIVITY * math.sqrt(rounds) * get_sigma_gaussian(target_epsilon, delta)
+    return math.ceil(exact * 1e6) / 1e6
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,7 @@ class Privacy:
         noise_multiplier: NonNegative,
         clipping_norm: Positive,
         noise_on: NoiseOn = "update",
-        delta: Fraction = 1e-5,
+        delta: Fraction = DELTA,
     ) -> None:
         self.noise_multiplier = noise_multiplier
         self.clipping_norm = clipping_norm
@@ -124,7 +139,7 @@ class Privacy:
         """Count rounds against every client. Sampling earns no discount: attackers can steer it."""
         self._nominal |= seeded
         if self.noise_multiplier:
-            self._spent += rounds * (2 / self.noise_multiplier) ** 2  # two clipped updates differ by up to 2S
+            self._spent += rounds * (SENSITIVITY / self.noise_multiplier) ** 2
 
     def guarantee(self) -> Guarantee:
         from dp_accounting import get_epsilon_gaussian  # slow to import

@@ -1,11 +1,36 @@
-"""The privacy that a job has spent before it starts, and will have spent at its end."""
+"""A job's privacy: the noise that its target allows, what it has spent, and what it will have spent."""
 
+from pydantic import ValidationError
+
+from fedcouple import plugins
 from fedcouple.config import Config
-from fedcouple.defence.privacy import Guarantee, Privacy
+from fedcouple.defence.privacy import Guarantee, Privacy, noise_multiplier_for
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.ledger import restore_charges
 from fedcouple.server.catalogue import build_strategy, is_private
+from fedcouple.settings import Flat, describe_error, validate
 from fedcouple.tasks.loading import shared_task
+
+TARGET, MULTIPLIER = "strategy.target-epsilon", "strategy.noise-multiplier"
+
+
+def with_noise_for_target(flat: Flat) -> tuple[Flat, list[str]]:
+    """The settings with the noise multiplier in place of a target ε, and what is wrong with that target.
+
+    A run records the multiplier, so neither a sweep's shared rounds nor a longer resume can change it.
+    """
+    if TARGET not in flat or plugins.is_import_path((config := validate(flat)[0]).strategy.name):
+        return flat, []
+    rest = {key: value for key, value in flat.items() if key != TARGET}
+    if "noise_multiplier" in (options := config.strategy.options):
+        return rest, [f"{TARGET}: give either this or {MULTIPLIER}"]
+    given = {key: options[key] for key in ("target_epsilon", "delta") if key in options}
+    try:
+        return rest | {MULTIPLIER: noise_multiplier_for(rounds=config.federation.rounds, **given)}, []
+    except ValidationError as error:
+        # Any multiplier lets the rest be checked, and the strategy reports a bad δ itself.
+        faults = [describe_error(d, "strategy") for d in error.errors() if d["loc"] != ("delta",)]
+        return rest | {MULTIPLIER: 1.0}, faults
 
 
 def privacy_so_far(config: Config, folder: RunFolder, done: int, *, seeded: bool) -> Privacy | None:
