@@ -1,36 +1,22 @@
 """Submits this package's apps to a SuperLink on this machine, and follows the run."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import tomli_w
-from flwr.cli.build import build_fab_from_files
 from flwr.common.serde import user_config_to_proto
 from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StreamLogsRequest
-from flwr.proto.fab_pb2 import Fab
 from flwr.proto.federation_config_pb2 import SimulationConfig
 from flwr.supercore.control import ControlHttpClient
 
-from fedcouple import __version__
 from fedcouple.errors import FedcoupleError
 from fedcouple.launch.address import bypass_proxy
+from fedcouple.launch.bundle import bundle
 
 APPS = {"serverapp": "fedcouple.server.app:app", "clientapp": "fedcouple.client.app:app"}
 UNEXPLAINED = "An error was encountered"  # all that a run's status says when Ray fails
 # The first exception that Flower's engine logs, with its message. Those after it only pass it on.
 ROOT_CAUSE = re.compile(r"An exception occurr?ed.*?Traceback [^\n]*\n(?: [^\n]*\n)+(.+?)\n\n", re.DOTALL)
-
-
-def _bundle(components: Mapping[str, str], run_config: Mapping[str, str]) -> Fab:
-    """A Flower app with no code of its own: it points at the installed package."""
-    project = {
-        "project": {"name": "fedcouple", "version": __version__},
-        "tool": {"flwr": {"app": {"publisher": "fedcouple", "components": components, "config": run_config}}},
-    }
-    content, _ = build_fab_from_files({"pyproject.toml": tomli_w.dumps(project).encode()})
-    return Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
 
 
 class SuperLink:
@@ -52,7 +38,7 @@ class SuperLink:
         components: Mapping[str, str] = APPS,
     ) -> int:
         request = StartRunRequest(
-            fab=_bundle(components, dict.fromkeys(run_config, "")),
+            fab=bundle(components, dict.fromkeys(run_config, "")),
             override_config=user_config_to_proto(dict(run_config)),
             override_federation_config=simulation,
         )
