@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: install
 	$(BIN)/fedcouple demo
 
+# Two workers with one thread each. tests/conftest.py says which tests stay together.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 15
 
 # The strategies alone, in an environment without torch and Ray.
 test-drop-in:

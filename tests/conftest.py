@@ -19,6 +19,24 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Shares the tests out among `make test`'s workers, a file at a time, so that its fixtures run once.
+
+    Deployments have deadlines, so no two run at once. Files with processes go first, and quick ones even
+    out the end.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    slow = {item.path for item in items if item.get_closest_marker("flower")}
+    items.sort(key=lambda item: (item.path not in slow, item.path.parent.name != "deployment"))
+    for item in items:
+        is_deployment = item.path in slow and item.path.parent.name == "deployment"
+        item.add_marker(
+            pytest.mark.xdist_group("deployment" if is_deployment else item.nodeid.partition("::")[0])
+        )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
