@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from flwr.app import Array, ArrayRecord, RecordDict
 
-from fedcouple.client.attacks import build_attack
+from fedcouple.client.attacks import Coalition, Trained, build_attack
+from fedcouple.client.attacks.disguises import blind_head, honest_head
+from fedcouple.client.attacks.vectors import blend, scaled
 from fedcouple.config import Training
-from fedcouple.defence.head import find_head
-from fedcouple.defence.layout import Arrays, Layout
-from fedcouple.scenario.truth import attacks_in
-from fedcouple.seeds import stream
+from fedcouple.defence.layout import Arrays
+from fedcouple.scenario.attacks import options_of
+from fedcouple.scenario.truth import MEMORY, SEATED, attacks_in
 
 if TYPE_CHECKING:
     from fedcouple.client.local import LocalClient
@@ -19,22 +21,43 @@ class Attacker:
     def __init__(self, client: "LocalClient") -> None:
         self.client = client
         self.attack = build_attack(client.config, client.schema)
+        self._options = options_of(client.config.attack)
+        self._seated = [client.index]
+        self._memory: dict[str, np.ndarray] = {}
+        self._changed: dict[str, np.ndarray] = {}
+
+    def brief(self, instruction: RecordDict) -> None:
+        """Take what a simulation passes among attackers. A deployed one keeps its memory to itself."""
+        if not self.client.deployed and SEATED in instruction:
+            self._seated = instruction.config_records[SEATED]["indices"]  # type: ignore[assignment]
+            self._memory = {name: array.numpy() for name, array in instruction.array_records[MEMORY].items()}
+
+    def debrief(self, reply: RecordDict) -> None:
+        if not self.client.deployed and self._changed:
+            reply[MEMORY] = ArrayRecord({name: Array(values) for name, values in self._changed.items()})
 
     def train(self, arrays: Arrays, number: int, training: Training) -> tuple[dict[str, np.ndarray], float]:
         """What the client sends in a round, poisoned if it attacks in that round, and the loss."""
-        client, attack = self.client, self.attack
-        seed, settings, index = client.config.seed, client.config.attack, client.index
-        if not attacks_in(settings, seed, index, number):
+        client, self._changed = self.client, {}
+        if not attacks_in(client.config.attack, client.config.seed, client.index, number):
             return client.fit(arrays, client.examples, number, training)
-        # The same stream in every round, so that an attacker keeps to the examples it chose.
-        examples = attack.poison_data(client.examples, stream(seed, "poison data", index))
-        frozen = []
-        if settings.freeze_output and (head := find_head(Layout(arrays))):
-            frozen = [name for name in (head.weight, head.bias) if name]
-        trained, loss = client.fit(arrays, examples, number, training, frozen=frozen)
-        names = [name for name, _ in client.model.named_parameters() if name in arrays]
-        update = {name: trained[name] - arrays[name] for name in names}
-        poisoned = attack.poison_update(update, stream(seed, "poison update", number, index))
-        for name, values in poisoned.items():
-            trained[name] = np.asarray(arrays[name] + settings.scale * values, arrays[name].dtype)
-        return trained, loss
+        coalition = Coalition(client, arrays, number, training, self._seated, self._memory)
+        trained = self._poisoned(coalition)
+        self._changed = coalition.changed_memory()
+        self._memory = self._memory | self._changed
+        return trained.applied_to(arrays), trained.loss
+
+    def _poisoned(self, coalition: Coalition) -> Trained:
+        settings, options = self.client.config.attack, self._options
+        self.attack.coalition = coalition
+        trained = self.attack.craft()
+        update = scaled(trained.update, settings.scale)
+        strength = (coalition.round - settings.start + 1) / options.ramp
+        if options.disguise == "none" and strength >= 1:
+            return trained.sending(update)
+        honest, bound = coalition.honest, {"bound": options.bound} if options.bound else {}
+        if options.disguise == "honest-head":
+            update = honest_head(honest.update, update, coalition.head, **bound)
+        elif options.disguise == "blind-head":
+            update = blind_head(honest.update, update, coalition.head, coalition.model, **bound)
+        return honest.sending(blend(honest.update, update, min(strength, 1)))

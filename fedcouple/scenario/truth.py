@@ -11,6 +11,7 @@ from fedcouple.seeds import stream
 FLIP = "label-flip"
 BACKDOORS = ("backdoor", "model-replacement")
 ATTACKS = (FLIP, "sign-flip", "random", *BACKDOORS)
+SEATED, MEMORY = "coalition", "memory"  # the records that a simulation passes among attackers
 
 
 def client_name(index: int) -> str:

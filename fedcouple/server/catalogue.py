@@ -52,7 +52,8 @@ RULES: dict[str, Callable[..., Rule]] = {
 }
 _PRIVACY_OPTIONS = ("noise_multiplier", "clipping_norm", "noise_on", "delta")
 _REQUIRED_FOR_PRIVACY = {
-    "noise_multiplier": "σ, the noise's deviation as a multiple of clipping-norm; more gives a lower ε",
+    "noise_multiplier": "σ, the noise's deviation as a multiple of clipping-norm; more gives a lower ε. "
+    "Or give strategy.target-epsilon",
     "clipping_norm": "S, the largest norm of an update; choose one near that of your clients' updates",
 }
 Stage = TypeVar("Stage")

@@ -16,7 +16,7 @@ RULES = [DnCRule, SignGuardRule, RFARule, NNMRule, AlignInsRule]
 
 
 def test_dnc_by_hand():
-    # Centred, x is −3, −1, −1, 0, 5 and spreads more than y. The second is further out than the first, but along y.
+    # Centred, x is −3, −1, −1, 0, 5, and spreads more than y. The second lies far out, but along y.
     rows = np.array([[-2, 0], [0, 3.5], [0, -3.5], [1, 0], [6, 0]])
     assert outlier_scores(rows) == pytest.approx([9, 1, 1, 0, 25])
     aggregate, step = apply_rule(DnCRule(), updates_from_rows(rows))

@@ -1,0 +1,83 @@
+"""What an attack is, and the paper's own."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedcouple.client.attacks.coalition import Coalition, Trained
+from fedcouple.client.attacks.vectors import Update
+from fedcouple.config import Config
+from fedcouple.scenario.attacks import FlipOptions, Options, options_of
+from fedcouple.scenario.truth import share_of
+from fedcouple.seeds import stream
+from fedcouple.tasks.task import Examples, Schema
+
+
+class Attack:
+    """Does nothing. An attack overrides some of the `poison_` methods, or `craft`, which calls them.
+
+    config, settings, schema: the run's settings, their [attack] section, and the data's classes and shape.
+    options_type: a subclass of `Options` that declares further keys of [attack], and the attack's goal.
+    attack_options: their values.
+    coalition: what the attackers know in the present round, and their memory. Keep nothing on the attack
+        itself: a simulation builds it anew for every round.
+    """
+
+    options_type: ClassVar[type[Options]] = Options
+    coalition: Coalition
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        self.config = config
+        self.settings = config.attack
+        self.schema = schema
+        self.attack_options: Any = options_of(config.attack)
+
+    def poison_data(self, examples: Examples, rng: np.random.Generator) -> Examples:
+        """The examples to train on. `rng` is the same in every round, so a choice of examples lasts."""
+        return examples
+
+    def poison_loss(self, model: nn.Module, loss: torch.Tensor) -> torch.Tensor:
+        """What to minimise in place of a batch's loss."""
+        return loss
+
+    def poison_gradients(self, model: nn.Module) -> None:
+        """May change each parameter's `grad` before a step."""
+
+    def poison_update(self, update: Update, rng: np.random.Generator) -> Update:
+        """What to send in place of the update that training made."""
+        return update
+
+    def craft(self) -> Trained:
+        """The whole round. Scale, disguise and ramp are applied to its result."""
+        coalition, seed, options = self.coalition, self.config.seed, self.attack_options
+        examples = self.poison_data(coalition.examples, stream(seed, "poison data", coalition.index))
+        spares_head = self.settings.freeze_output or options.disguise == "honest-head"
+        head = coalition.head if spares_head else None
+        changes_gradients = type(self).poison_gradients is not Attack.poison_gradients
+        trained = coalition.train(
+            examples,
+            epochs=options.epochs,
+            frozen=[name for name in (head.weight, head.bias) if name] if head else [],
+            penalty=self.poison_loss,
+            before_step=self.poison_gradients if changes_gradients else None,
+        )
+        return trained.sending(self.poison_update(dict(trained.update), self._round_stream()))
+
+    def _round_stream(self) -> np.random.Generator:
+        return stream(self.config.seed, "poison update", self.coalition.round, self.coalition.index)
+
+    def _portion_of(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(rows)[: share_of(self.settings.portion, len(rows))]
+
+
+class LabelFlip(Attack):
+    options_type = FlipOptions
+
+    def poison_data(self, examples: Examples, rng: np.random.Generator) -> Examples:
+        labels = examples.labels.copy()
+        for source, target in zip(self.settings.source, self.settings.target, strict=True):
+            rows = np.flatnonzero(examples.labels == self.schema.class_index(source))
+            labels[self._portion_of(rows, rng)] = self.schema.class_index(target)
+        return Examples(examples.inputs, labels)
