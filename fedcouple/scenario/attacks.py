@@ -1,12 +1,13 @@
 """The attacks' names, goals and options: what the server must know of them to check and score a run."""
 
+import contextlib
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, ValidationError
 
 from fedcouple import plugins
 from fedcouple.config import Attack, Count, NonNegative, Positive, Section
-from fedcouple.errors import SettingsError
+from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.scenario.truth import FLIP
 from fedcouple.settings import describe_error
 
@@ -92,12 +93,21 @@ ATTACKS: dict[str, type[Options]] = {
 
 def _declared(attack: Attack) -> type[Options]:
     if plugins.is_import_path(attack.name):
-        return getattr(plugins.load(attack.name), "options_type", Options)
+        with contextlib.suppress(FedcoupleError):  # whoever needs the attack itself says why it does not load
+            return getattr(plugins.load(attack.name), "options_type", Options)
     return ATTACKS.get(attack.name, Options)
 
 
 def goal_of(attack: Attack) -> Goal:
     return _declared(attack).goal
+
+
+def only_relabels(attack: Attack) -> bool:
+    """Whether an attacker that holds nothing to flip sends an honest update."""
+    if attack.name != FLIP or attack.scale != 1 or attack.freeze_output:
+        return False
+    options = options_of(attack)
+    return options.epochs is None and options.disguise != "honest-head"
 
 
 def options_of(attack: Attack) -> Options:

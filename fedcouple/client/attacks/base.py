@@ -55,15 +55,18 @@ class Attack:
         examples = self.poison_data(coalition.examples, stream(seed, "poison data", coalition.index))
         spares_head = self.settings.freeze_output or options.disguise == "honest-head"
         head = coalition.head if spares_head else None
-        changes_gradients = type(self).poison_gradients is not Attack.poison_gradients
         trained = coalition.train(
             examples,
             epochs=options.epochs,
             frozen=[name for name in (head.weight, head.bias) if name] if head else [],
-            penalty=self.poison_loss,
-            before_step=self.poison_gradients if changes_gradients else None,
+            penalty=self._if_overridden("poison_loss"),
+            before_step=self._if_overridden("poison_gradients"),
         )
         return trained.sending(self.poison_update(dict(trained.update), self._round_stream()))
+
+    def _if_overridden(self, hook: str) -> Any:
+        """Training is faster without hooks."""
+        return None if getattr(type(self), hook) is getattr(Attack, hook) else getattr(self, hook)
 
     def _round_stream(self) -> np.random.Generator:
         return stream(self.config.seed, "poison update", self.coalition.round, self.coalition.index)
