@@ -12,41 +12,44 @@ from fedcouple.strategies.codec import from_record, to_record
 
 
 class Relay:
-    """Tells attackers which of them are seated, and keeps their shared memory between rounds."""
+    """Tells attackers which of them are seated, and keeps their memory. Idle without a scenario."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario | None) -> None:
         self._scenario = scenario
+        self._attack = scenario.config.attack.name if scenario else None
+        self._attackers: dict[int, int] = {}  # the round's, by node
         self.memory: dict[str, np.ndarray] = {}
 
-    def exchange(self, grid: Grid, instructions: Iterable[Message], number: int) -> list[Message]:
-        """The round's replies, without what the attackers say to each other."""
-        scenario, instructions = self._scenario, list(instructions)
+    def brief(self, grid: Grid, instructions: Iterable[Message], number: int) -> list[Message]:
         asked = {message.metadata.dst_node_id: message for message in instructions}
-        attackers = {
-            node.node_id: scenario.indices[node.name]
-            for node in grid.get_nodes()
-            if node.node_id in asked and scenario.attacks(node.name, number)
-        }
-        briefing = {
-            SEATED: ConfigRecord({"indices": sorted(attackers.values())}),
-            MEMORY: to_record(self.memory),
-        }
-        for node in attackers:
-            asked[node].content = RecordDict({**asked[node].content, **briefing})
-        replies = list(grid.send_and_receive(instructions, timeout=scenario.config.federation.deadline))
+        if scenario := self._scenario:
+            self._attackers = {
+                node.node_id: scenario.indices[node.name]
+                for node in grid.get_nodes()
+                if node.node_id in asked and scenario.attacks(node.name, number)
+            }
+            seated = ConfigRecord({"indices": sorted(self._attackers.values())})
+            briefing = {SEATED: seated, MEMORY: to_record(self.memory)}
+            for node in self._attackers:
+                asked[node].content = RecordDict({**asked[node].content, **briefing})
+        return list(asked.values())
+
+    def debrief(self, replies: Iterable[Message]) -> None:
+        """Takes the changes to the memory out of the replies."""
         changes = {
-            attackers[reply.metadata.src_node_id]: reply.content.array_records.pop(MEMORY)
+            self._attackers[reply.metadata.src_node_id]: reply.content.array_records.pop(MEMORY)
             for reply in replies
-            if reply.has_content() and MEMORY in reply.content
+            if reply.metadata.src_node_id in self._attackers
+            and reply.has_content()
+            and MEMORY in reply.content
         }
         for index in sorted(changes, reverse=True):
-            self.memory = {**self.memory, **from_record(changes[index])}
-        return replies
+            self.memory = self.memory | from_record(changes[index])
 
     def state(self) -> dict[str, Any]:
-        return {"attack": self._scenario.config.attack.name, "memory": list(self.memory.items())}
+        return {"attack": self._attack, "memory": list(self.memory.items())} if self.memory else {}
 
     def restore(self, state: dict[str, Any]) -> None:
         """A run that starts from another under a different attack begins with no memory."""
-        if state.get("attack") == self._scenario.config.attack.name:
+        if state and state["attack"] == self._attack:
             self.memory = dict(state["memory"])
