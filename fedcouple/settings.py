@@ -6,20 +6,23 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from fedcouple import plugins
-from fedcouple.config import Config, Section
+from fedcouple.config import Config, Section, SiteGroup
 from fedcouple.errors import FedcoupleError, SettingsError
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
 _PATH_KEYS = ("data.path", "data.test-path", "strategy.trusted-path")
-_IMPORT_KEYS = ("data.name", "model.name", "attack.name", "strategy.name")
+_IMPORT_KEYS = (".name", "model.loss", "model.metrics", "training.optimizer", ".transform")  # by their ends
 _TEXT_KEYS = (*_PATH_KEYS, "data.label", "strategy.output-layer")  # never numbers, even if they look it
+_NESTED = ("sites.", "training.optimizer-options.")
 _UNDECODED = re.compile(r"[\udc80-\udcff]")  # Python's stand-ins for a path's non-UTF-8 bytes
 
 Flat = dict[str, Any]  # settings by dotted key
@@ -55,7 +58,7 @@ def anchored(flat: Flat, folder: Path) -> Flat:
     for key, value in flat.items():
         if isinstance(value, str) and value and key in _PATH_KEYS:
             flat[key] = str((folder / Path(value).expanduser()).resolve())
-        elif isinstance(value, str) and key in _IMPORT_KEYS and plugins.is_import_path(value):
+        elif isinstance(value, str) and key.endswith(_IMPORT_KEYS) and plugins.is_import_path(value):
             flat[key] = plugins.anchored(value, folder)
     return flat
 
@@ -79,12 +82,16 @@ def parse_overrides(overrides: Sequence[str]) -> tuple[Flat, list[str]]:
         flat[key] = text
         with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
             value = tomllib.loads(f"value = {text}")["value"]
-            if isinstance(value, str) or key not in _TEXT_KEYS:
+            if isinstance(value, dict):
+                del flat[key]
+                flat |= flatten({key: value})
+            elif isinstance(value, str) or key not in _TEXT_KEYS or (key == "data.label" and text[0] == "["):
                 flat[key] = value
     return anchored(flat, Path()), problems
 
 
-def _known_keys() -> Iterator[str]:
+def _known_keys(group: str) -> Iterator[str]:
+    yield from (f"sites.{group}.{field.alias}" for field in SiteGroup.model_fields.values())
     for name, field in Config.model_fields.items():
         if isinstance(field.default, Section):
             yield from (f"{name}.{inner.alias}" for inner in type(field.default).model_fields.values())
@@ -93,18 +100,27 @@ def _known_keys() -> Iterator[str]:
 
 
 def unknown_key(key: str) -> str:
-    similar = difflib.get_close_matches(key, list(_known_keys()), n=1)
+    group = key.split(".")[1] if key.startswith("sites.") else "NAME"
+    similar = difflib.get_close_matches(key, list(_known_keys(group)), n=1)
     return f"{key}: unknown key" + "".join(f"; did you mean {name}?" for name in similar)
+
+
+def _setting_in(location: Sequence[object]) -> list[str]:
+    """The parts of a key, without the list positions and type names that pydantic adds."""
+    return [str(part) for part in location[: 3 if location[0] == "sites" else 2]]
 
 
 def describe_error(detail: Any, *within: str) -> str:
     """One of pydantic's errors as a line for the user."""
-    key = ".".join([*within, *map(str, detail["loc"])][:2])
+    key = ".".join(_setting_in([*within, *detail["loc"]]))
     if detail["type"] == "unexpected_keyword_argument":
         return f"{key.replace('_', '-')}: this strategy has no such option"
     if detail["type"] == "extra_forbidden":
         return unknown_key(key)
-    return f"{key.replace('_', '-')}: {detail['msg'].lower()}, not {detail['input']!r:.80}"
+    if detail["type"] in ("model_type", "dict_type") and key.split(".")[0] == "sites":
+        return f"{key}: a group is a table, [sites.NAME], with keys such as sites.NAME.label-noise"
+    fault = detail["msg"].lower().removeprefix("value error, ")
+    return f"{key.replace('_', '-')}: {fault}, not {detail['input']!r:.80}"
 
 
 def validate(flat: Flat) -> tuple[Config, dict[str, str]]:
@@ -118,18 +134,21 @@ def validate(flat: Flat) -> tuple[Config, dict[str, str]]:
     for key, value in flat.items():
         if key in problems:
             continue
-        section, dot, name = key.partition(".")
-        if dot and isinstance(tree.setdefault(section, {}), dict):
-            tree[section][name] = copy.copy(value)
-        else:
-            tree[key] = value
+        *sections, name = key.split(".", 2 if key.startswith(_NESTED) else 1)
+        branch = tree
+        for section in sections:
+            if not isinstance(branch.setdefault(section, {}), dict):
+                branch[section] = {}
+                problems.setdefault(section, f"{section}: input should be a table")
+            branch = branch[section]
+        branch[name] = copy.copy(value)
     try:
         return Config.model_validate(tree), problems
     except ValidationError as error:
         for detail in error.errors():
-            *sections, name = map(str, detail["loc"][:2])
+            *sections, name = _setting_in(detail["loc"])
             problems.setdefault(".".join([*sections, name]), describe_error(detail))
-            (tree[sections[0]] if sections else tree).pop(name, None)
+            reduce(getitem, sections, tree).pop(name, None)
     return Config.model_validate(tree), problems
 
 

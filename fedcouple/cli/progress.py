@@ -13,12 +13,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from fedcouple.defence.verdicts import Outcome, class_name
 from fedcouple.errors import FedcoupleError
+from fedcouple.report.numbers import score_text
 from fedcouple.runs.folder import Line, RunFolder
 from fedcouple.runs.gaps import Cause, Gap, rounds_without_line
 from fedcouple.server.budget import final_guarantee
 from fedcouple.server.jobs import Job
 
 WEAK_EPSILON = 10.0
+METRICS_A_LINE = 4
 
 # Names come from users and clients, so nothing printed here is markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -81,6 +83,7 @@ class Follower:
         parts = [f"Round {line['round']:>3}", f"{line['seconds']:5.2f} s"]
         if line["accuracy"] is not None:
             parts.append(f"accuracy {line['accuracy']:.4f}")
+        parts += _metrics_of(line)[:METRICS_A_LINE]
         if kept_out:
             parts.append(f"{len(kept_out)} of {len(line['updates'])} kept out")
         if line["coupling"] and line["coupling"]["coupled"]:
@@ -92,6 +95,10 @@ class Follower:
         for notice in set(line.get("notices", ())) - self._told:
             self._told.add(notice)
             console.print(f"  {notice}")
+
+
+def _metrics_of(scores: dict[str, Any]) -> list[str]:
+    return [f"{name} {score_text(value)}" for name, value in scores.get("metrics", {}).items()]
 
 
 def _guarantee_text(privacy: dict[str, Any]) -> str:
@@ -131,7 +138,11 @@ def print_outcome(out: Path) -> None:
     """Say what the run found. Raises if it did not complete."""
     folder = RunFolder(out)
     summary = completed_summary(folder)
-    console.print(f"\nAccuracy after {summary['rounds']} rounds: {summary['accuracy']:.4f}")
+    console.print()
+    if summary["accuracy"] is not None:
+        console.print(f"Accuracy after {summary['rounds']} rounds: {summary['accuracy']:.4f}")
+    if metrics := _metrics_of(summary):
+        console.print(f"Scores after {summary['rounds']} rounds: {', '.join(metrics)}")
     truth = folder.about.get("truth") or {"malicious": []}
     for source, _ in truth["flips"] if truth["malicious"] else ():
         _print_victim(folder, source, truth["start"])

@@ -114,6 +114,14 @@ def recall_chart(record: Record, width: int) -> Markup | None:
 
 
 @mpl.rc_context(STYLE)
+def metric_chart(record: Record, name: str) -> Markup:
+    axes = _axes(name, record.audit.rounds)
+    _draw(axes, record.numbers, record.metrics[name], color=INK, linewidth=1.4)
+    _mark_onset(axes, record)
+    return _svg(axes)
+
+
+@mpl.rc_context(STYLE)
 def coupling_chart(record: Record) -> Markup | None:
     explained = record.series("coupling", "explained")
     if np.isnan(explained).all():

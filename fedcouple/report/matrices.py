@@ -96,6 +96,8 @@ def confusion(record: Record) -> dict[str, Any] | None:
     if not (file := record.folder.path / "confusion.json").exists():
         return None
     content = read_json(file)
+    if not content["cells"]:  # the task has no single class an example
+        return None
     classes = max(len(record.audit.classes or ()), *(max(cell[:2]) + 1 for cell in content["cells"]))
     place = {c: at for at, c in enumerate(record.classes_shown(classes))}
     held: Counter[int] = Counter()

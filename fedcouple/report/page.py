@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.report import charts
 from fedcouple.report.audit import counted
 from fedcouple.report.matrices import clients_of, confusion, verdict_lists, verdict_map
+from fedcouple.report.numbers import score_text
 from fedcouple.report.record import Record, compared_scores, last_known
 from fedcouple.report.windows import window_views
 from fedcouple.runs.folder import RunFolder
@@ -37,6 +39,7 @@ def _section(record: Record, share: float) -> dict[str, Any]:
         "record": record,
         "recall": charts.recall_chart(record, charts.WIDE),
         "narrow_recall": charts.recall_chart(record, charts.NARROW),
+        "metrics": {name: charts.metric_chart(record, name) for name in record.metrics},
         "coupling": charts.coupling_chart(record),
         "epsilon": charts.epsilon_chart(record),
         "verdicts": verdict_lists(record, clients, share),
@@ -75,7 +78,7 @@ def _render(records: Sequence[Record]) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters["counted"] = counted
-    environment.filters["score"] = lambda value: "–" if value is None else f"{value:.3f}"
+    environment.filters["score"] = partial(score_text, decimals=3)
     return environment.get_template("page.html").render(
         sections=[_section(record, 1 / len(records)) for record in records],
         comparison=_comparison(records) if len(records) > 1 else [],

@@ -13,7 +13,7 @@ from fedcouple.report.audit import audit
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.lines import detection
 
-MAX_CLASSES_SHOWN, MAX_VICTIMS_SHOWN = 64, 3
+MAX_CLASSES_SHOWN, MAX_VICTIMS_SHOWN, MAX_METRICS_SHOWN = 64, 3, 8
 TRAINED = 0.9  # of the run's best accuracy: below it, a low score says that the model is young
 
 
@@ -59,6 +59,8 @@ class Record:
         self.summary, self.truth = folder.summary(), folder.about.get("truth")
         self.numbers = np.array([line["round"] for line in self.lines], int)
         self.accuracy = self.series("accuracy")
+        names = dict.fromkeys(name for line in self.lines for name in line.get("metrics", ()))
+        self.metrics = {name: self.series("metrics", name) for name in list(names)[:MAX_METRICS_SHOWN]}
         recalls = [line.get("recall") or [] for line in self.lines]
         self.recall = np.full((len(recalls), max(map(len, recalls), default=0)), np.nan)
         for row, values in zip(self.recall, recalls, strict=True):
@@ -72,7 +74,7 @@ class Record:
         """A value of each line, by its nested keys. NaN where it is missing."""
         values: list[Any] = list(self.lines)
         for key in keys:
-            values = [value and value.get(key) for value in values]
+            values = [value.get(key) if value else None for value in values]
         return np.array(values, float)
 
     def name_of(self, index: int) -> str:
@@ -120,7 +122,7 @@ class Record:
 
     @property
     def trained_before_attack(self) -> bool:
-        scores = self.accuracy
+        scores = self.metrics.get("r2", self.accuracy)
         if np.isnan(scores).all():
             scores = np.ma.masked_invalid(self.recall).mean(axis=1).filled(np.nan)
         before = self._before_attack(scores)
@@ -144,10 +146,12 @@ class Record:
         victims = self.victims[:MAX_VICTIMS_SHOWN]
         costs = [self._cost(f"Recall of {self.name_of(c)}", self.recall[:, c], others) for c in victims]
         costs.append(self._cost("Accuracy", self.accuracy))
-        success = self.series("attack_success")
-        if (last := last_known(success)) is not None:
-            before = self._before_attack(success) if self.trained_before_attack else None
-            costs.append(Cost("Backdoor success rate", last, before))
+        # Whether more of these is better is not known, so they have no "lowest".
+        for label, values in {"Backdoor success rate": self.series("attack_success"), **self.metrics}.items():
+            if (last := last_known(values)) is not None:
+                costs.append(
+                    Cost(label, last, self._before_attack(values) if self.trained_before_attack else None)
+                )
         return [cost for cost in costs if cost]
 
     @cached_property
@@ -214,4 +218,6 @@ def compared_scores(records: Sequence[Record]) -> dict[str, list[np.ndarray]]:
         for name in victims[:MAX_VICTIMS_SHOWN]
     }
     scores["Accuracy"] = [record.accuracy for record in records]
+    for name in dict.fromkeys(name for record in records for name in record.metrics):
+        scores[name] = [record.series("metrics", name) for record in records]
     return {label: series for label, series in scores.items() if not np.isnan(np.concatenate(series)).all()}

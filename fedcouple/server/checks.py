@@ -4,18 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fedcouple import plugins
-from fedcouple.config import Config
+from fedcouple.config import OPTIMIZERS, Config
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs.folder import RunFolder
-from fedcouple.scenario.truth import ATTACKS, FLIP, Scenario
+from fedcouple.scenario.truth import ATTACKS, BACKDOORS, FLIP, Scenario
+from fedcouple.server.budget import TARGET, with_noise_for_target
 from fedcouple.server.catalogue import build_strategy, is_private
 from fedcouple.settings import Flat, flatten, parse_overrides, read_source, unknown_key, validate
 from fedcouple.tasks.loading import OWN_FILES, shared_task
 from fedcouple.tasks.partitions import partition
-from fedcouple.tasks.task import Schema
+from fedcouple.tasks.sites import Site, try_transforms
+from fedcouple.tasks.task import Schema, Task
 
-# What version 0.2 did where a run's config.toml does not say.
+# What earlier versions did where a run's config.toml does not say.
 _FORMER_NOISE = {"strategy.noise-multiplier": 0.5, "strategy.clipping-norm": 0.1}
+_FORMER_SENDING = {"model.send-frozen": True}
 _FORMER_READING = {"data.detect": False}
 
 
@@ -35,8 +38,9 @@ def checked_config(
 
 def _former_defaults(flat: Flat) -> Flat:
     config = validate(flat)[0]
-    noise = _FORMER_NOISE if is_private(config.strategy) else {}
-    return noise | (_FORMER_READING if config.data.name == OWN_FILES else {})
+    noise = _FORMER_NOISE if is_private(config.strategy) and TARGET not in flat else {}
+    frozen = _FORMER_SENDING if config.model.name != "default" else {}
+    return noise | frozen | (_FORMER_READING if config.data.name == OWN_FILES else {})
 
 
 def _recorded(folder: RunFolder) -> Flat:
@@ -54,8 +58,9 @@ def recorded_config(folder: RunFolder) -> Config:
 
 def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool = True) -> Config:
     """Raises one SettingsError with every problem. Deployed clients bring their own data and attacks."""
+    flat, bad_target = with_noise_for_target(flat)
     config, bad = validate(flat)
-    problems = [*earlier_problems, *bad.values()]
+    problems = [*earlier_problems, *bad.values(), *bad_target]
 
     def attempt(check: Callable[[], object], key: str = "") -> bool:
         try:
@@ -72,15 +77,16 @@ def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool
         )
     problems.extend(unknown_key(f"attack.{key}") for key in config.attack.model_extra or ())
     if simulated:
-        problems.extend(_cast_problems(config))
+        problems.extend([*_cast_problems(config), *_site_problems(config)])
     data_loads = not {"data.name", "data.path"} & bad.keys() and attempt(lambda: shared_task(config.data))
     task = shared_task(config.data) if data_loads else None
     attempt(lambda: build_strategy(config, task, fraction_evaluate=1.0))
-    if task and config.model.name != "default":
-        attempt(lambda: _try_model(config, task.schema))
+    if task:
+        attempt(lambda: _try_own_code(config, task))
     if task and simulated:
         attempt(lambda: partition(task, config.data, federation.clients, config.seed))
         problems.extend(_class_problems(config, task.schema))
+        attempt(lambda: try_transforms(config, task))
     if simulated and plugins.is_import_path(config.attack.name):
         attempt(lambda: plugins.load(config.attack.name), "attack.name")
     if problems:
@@ -88,10 +94,30 @@ def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool
     return config
 
 
-def _try_model(config: Config, schema: Schema) -> None:
-    from fedcouple.tasks.models import build_model  # loads torch, which the default model's check can spare
+def _try_own_code(config: Config, task: Task) -> None:
+    model, training = config.model, config.training
+    if training.optimizer not in OPTIMIZERS and not plugins.is_import_path(training.optimizer):
+        known = f"{', '.join(OPTIMIZERS)}, or an import path"
+        raise FedcoupleError(f"training.optimizer: {training.optimizer!r} is not one of {known}")
+    own = model.name != "default" or model.loss or model.metrics or task.schema.integers
+    if own or training.optimizer not in OPTIMIZERS or training.optimizer_options:
+        from fedcouple.server.trial import try_recipe  # loads torch, which the built-in recipes can spare
 
-    build_model(config, schema)
+        try_recipe(config, task)
+
+
+def _site_problems(config: Config) -> Iterator[str]:
+    names = Scenario(config).indices
+    for name, group in config.sites.items():
+        if group.clients is not None and group.share is not None:
+            yield f"sites.{name}: give clients or share, not both"
+        for client in set(group.clients or ()) - names.keys():
+            yield f"sites.{name}.clients: no {client!r} among client-0 to client-{len(names) - 1}"
+    sites = [Site(config, index) for name, index in names.items() if name not in config.federation.exclude]
+    departures = {1, *(first for group in config.sites.values() for first, _ in group.outages)}
+    for number in sorted(departures):
+        if sites and number <= config.federation.rounds and all(site.is_away(number) for site in sites):
+            yield f"sites: no client is there in round {number}"
 
 
 def _cast_problems(config: Config) -> Iterator[str]:
@@ -110,6 +136,10 @@ def _cast_problems(config: Config) -> Iterator[str]:
 
 def _class_problems(config: Config, schema: Schema) -> Iterator[str]:
     attack = config.attack
+    if attack.malicious and attack.name in BACKDOORS and (schema.integers or not schema.has_one_label):
+        yield f"attack.name: {attack.name} needs one class an example, and inputs that are not integers"
+    if schema.task == "regression":
+        return
     indices: dict[str, list[int]] = {"source": [], "target": []}
     for key, found in indices.items():
         for reference in getattr(attack, key):

@@ -1,63 +1,62 @@
 """Scores the global model on the server's test set."""
 
 import os
-import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fedcouple.config import Config
+from fedcouple.config import Config, Model
 from fedcouple.defence.layout import Arrays
 from fedcouple.scenario.trigger import stamped
 from fedcouple.seeds import stream
-from fedcouple.tasks.models import build_model
+from fedcouple.server.scores import class_scores, own_metrics, predictions_of, rounded, task_metrics
+from fedcouple.tasks.losses import Loss, loss_of
+from fedcouple.tasks.models import seeded_model
 from fedcouple.tasks.task import Examples, Schema, Task
 from fedcouple.tasks.tuning import for_evaluation, pick_device, tuned
 from fedcouple.tasks.weights import load_arrays
 
 BATCH_VALUES = 50_000  # of input: a small network's activations then stay in the cache
-seeding = threading.Lock()  # torch has one generator, and a sweep's jobs share the process
 _workers = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2))
 
 
 def initial_model(config: Config, schema: Schema) -> nn.Module:
-    with seeding:
-        torch.manual_seed(int(stream(config.seed, "model").integers(2**63)))
-        return tuned(build_model(config, schema), schema.shape, pick_device(config.engine.device))
-
-
-def scores_of(labels: np.ndarray, predictions: np.ndarray, classes: int) -> dict[str, Any]:
-    """Accuracy, and each class's recall and F1: None for a class that has no test example."""
-    held = np.bincount(labels, minlength=classes)
-    named = np.bincount(predictions, minlength=classes)
-    hits = np.bincount(labels[labels == predictions], minlength=classes)
-    return {
-        "accuracy": round(float(hits.sum() / held.sum()), 6),
-        "recall": [round(float(h / n), 6) if n else None for h, n in zip(hits, held, strict=True)],
-        "f1": [
-            round(float(2 * h / (n + m)), 6) if n else None for h, n, m in zip(hits, held, named, strict=True)
-        ],
-    }
+    model = seeded_model(config, schema, int(stream(config.seed, "model").integers(2**63)))
+    return tuned(model, schema.shape, pick_device(config.engine.device))
 
 
 @torch.inference_mode()
-def losses_of(model: nn.Module, arrays: Arrays, schema: Schema, examples: Examples) -> np.ndarray:
-    """The cross-entropy of each example."""
+def _outputs_of(model: nn.Module, schema: Schema, inputs: np.ndarray) -> np.ndarray:
+    # One example goes twice: a model that calls `squeeze()` or uses batch statistics needs two.
+    features = schema.features(inputs if len(inputs) > 1 else inputs[[0, 0]])
+    outputs = model(torch.from_numpy(features).to(next(model.parameters()).device))
+    return outputs.reshape(len(features), -1)[: len(inputs)].float().cpu().numpy()
+
+
+def losses_of(model: nn.Module, arrays: Arrays, schema: Schema, examples: Examples, loss: Loss) -> np.ndarray:
+    """The training loss of each example."""
     load_arrays(model, arrays)
-    device, losses = next(model.parameters()).device, []
-    for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // 256)):
-        batch = examples.take(rows)
-        logits = model.eval()(torch.from_numpy(schema.features(batch.inputs)).to(device)).float().cpu()
-        losses.append(nn.functional.cross_entropy(logits, torch.tensor(batch.labels), reduction="none"))
-    return torch.cat(losses).numpy()
+    batches = np.array_split(examples.inputs, -(-len(examples) // 256))
+    outputs = np.concatenate([_outputs_of(model.eval(), schema, batch) for batch in batches])
+    return loss.each(torch.from_numpy(outputs), torch.from_numpy(schema.targets(examples.labels))).numpy()
 
 
 class Evaluator:
-    def __init__(self, model: nn.Module, task: Task, backdoor_target: int | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        backdoor_target: int | None = None,
+        *,
+        model_settings: Model | None = None,
+    ) -> None:
         self._model, self._task, self._backdoor_target = model, task, backdoor_target
+        self._settings = model_settings or Model()
         self._device = next(model.parameters()).device
         self._batch = int(np.clip(BATCH_VALUES // np.prod(task.schema.shape), 16, 1024))
         if self._device.type == "cuda":
@@ -66,26 +65,44 @@ class Evaluator:
     def evaluate(self, arrays: Arrays) -> tuple[dict[str, Any], list[list[int]]]:
         """The scores, and the confusion matrix's cells above 0 as (label, prediction, count)."""
         load_arrays(self._model, arrays)
-        test = self._task.test
-        model = for_evaluation(self._model, self._features(test.inputs[:2]))
-        labels, predictions = np.asarray(test.labels), self._predict(model, test.inputs)
-        classes = len(self._task.schema.classes)
-        scores = scores_of(labels, predictions, classes)
+        test, schema, settings = self._task.test, self._task.schema, self._settings
+        probe = torch.from_numpy(schema.features(test.inputs[:2])).to(self._device)
+        model, labels = for_evaluation(self._model, probe), np.asarray(test.labels)
+        scores: dict[str, Any] = {}
+        if schema.task == "multi-class" and not (settings.loss or settings.metrics):
+            predictions = self._predict(model, test.inputs)  # without holding every logit
+        else:
+            outputs = self._in_batches(partial(_outputs_of, model, schema), test.inputs)
+            predictions, scores["metrics"] = predictions_of(schema, outputs), self._metrics(outputs, labels)
+        classes = len(schema.classes)
+        if schema.task != "regression":
+            scores |= class_scores(labels, predictions, classes)
+        if not schema.has_one_label:
+            return scores, []
         if (target := self._backdoor_target) is not None:
             triggered = self._predict(model, stamped(test.inputs[labels != target]))
             scores["attack_success"] = round(float(np.mean(triggered == target)), 6)
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)
         return scores, np.stack([cells // classes, cells % classes, counts], axis=1).tolist()
 
-    def _features(self, inputs: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self._task.schema.features(inputs)).to(self._device)
+    def _metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
+        schema, own = self._task.schema, self._settings.metrics
+        found = task_metrics(schema, outputs, labels)
+        if own and np.isfinite(outputs).all():  # a wrecked model is a result, and must not stop the run
+            found |= own_metrics(own, schema, outputs, labels)
+        loss = loss_of(self._settings, schema)
+        pairs = zip(
+            *(torch.from_numpy(a).split(1024) for a in (outputs, schema.targets(labels))), strict=True
+        )
+        found.setdefault("loss", sum(loss(*pair).item() * len(pair[0]) for pair in pairs) / len(labels))
+        return {name: rounded(value) for name, value in found.items()}
 
     def _predict(self, model: nn.Module, inputs: np.ndarray) -> np.ndarray:
-        @torch.inference_mode()
-        def predict(start: int) -> np.ndarray:
-            batch = inputs[start : start + self._batch]
-            # One example goes twice: a model that calls `squeeze()` or uses batch statistics needs two.
-            logits = model(self._features(batch if len(batch) > 1 else batch[[0, 0]]))
-            return logits[: len(batch)].argmax(dim=1).cpu().numpy()
+        schema = self._task.schema
+        return self._in_batches(
+            lambda batch: predictions_of(schema, _outputs_of(model, schema, batch)), inputs
+        )
 
-        return np.concatenate(list(_workers.map(predict, range(0, len(inputs), self._batch))))
+    def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], inputs: np.ndarray) -> np.ndarray:
+        batches = np.split(inputs, range(self._batch, len(inputs), self._batch))
+        return np.concatenate(list(_workers.map(function, batches)))

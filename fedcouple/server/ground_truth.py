@@ -7,22 +7,27 @@ import numpy as np
 from fedcouple.runs.folder import Line
 from fedcouple.scenario.truth import BACKDOORS, FLIP, Scenario
 from fedcouple.tasks.partitions import partition
-from fedcouple.tasks.task import Task
+from fedcouple.tasks.sites import Site
+from fedcouple.tasks.task import Task, has_class
 
 
 class GroundTruth:
     def __init__(self, scenario: Scenario, task: Task) -> None:
         self._scenario, config = scenario, scenario.config
         self._attack = attack = config.attack
-        self._sources = [task.schema.class_index(source) for source in attack.source]
-        self._targets = [task.schema.class_index(target) for target in attack.target]
+        self._sites = {name: Site(config, index) for name, index in scenario.indices.items()}
+        self._sources, self._targets = (
+            [task.schema.class_index(ref) for ref in refs if task.schema.task != "regression"]
+            for refs in (attack.source, attack.target)
+        )
         self.backdoor_target = self._targets[0] if attack.name in BACKDOORS and attack.malicious else None
         # A flipper that holds nothing to flip sends honest updates.
         self._armed = np.ones(config.federation.clients, bool)
-        if attack.name == FLIP and attack.scale == 1 and not attack.freeze_output:
-            is_source = np.isin(task.train.labels, self._sources) & (attack.portion > 0)
+        if self._sources and attack.name == FLIP and attack.scale == 1 and not attack.freeze_output:
             rows = partition(task, config.data, config.federation.clients, config.seed)
-            self._armed = np.array([is_source[own].any() for own in rows])
+            for index in np.flatnonzero(scenario.malicious).tolist():
+                labels = Site(config, index).labels(task.schema, task.train.labels[rows[index]])
+                self._armed[index] = attack.portion > 0 and has_class(labels, self._sources).any()
 
     def description(self) -> dict[str, Any]:
         flips = zip(self._sources, self._targets, strict=True) if self._attack.name == FLIP else ()
@@ -34,9 +39,9 @@ class GroundTruth:
         }
 
     def absent(self, number: int) -> list[str]:
-        return (
-            self._scenario.malicious_names() if self._attack.absent and number >= self._attack.start else []
-        )
+        away = [name for name, site in self._sites.items() if site.groups and site.is_away(number)]
+        gone = self._attack.absent and number >= self._attack.start
+        return away + self._scenario.malicious_names() if gone else away
 
     def poisoned(self, client: str, number: int) -> bool:
         return bool(self._armed[self._scenario.indices[client]]) and self._scenario.attacks(client, number)

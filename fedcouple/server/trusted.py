@@ -79,8 +79,10 @@ class TrustedLosses(_OnTrustedSet):
 
     def __call__(self, model: Arrays) -> np.ndarray:
         from fedcouple.server.evaluation import losses_of
+        from fedcouple.tasks.losses import loss_of
 
-        return losses_of(self._network, model, self.schema, self.examples)
+        loss = loss_of(self.config.model, self.schema)
+        return losses_of(self._network, model, self.schema, self.examples, loss)
 
 
 class TrustedTrainer(_OnTrustedSet):
@@ -107,9 +109,10 @@ class TrustedTrainer(_OnTrustedSet):
             self.steps = trusted_steps or training.epochs * math.ceil(held / training.batch_size)
 
     def __call__(self, number: int, model: Arrays) -> dict[str, np.ndarray]:
-        from fedcouple.server.evaluation import seeding
+        from fedcouple.tasks.losses import loss_of
+        from fedcouple.tasks.models import seeding
         from fedcouple.tasks.training import train
-        from fedcouple.tasks.weights import arrays_of, load_arrays
+        from fedcouple.tasks.weights import arrays_of, load_arrays, masters_of
 
         rng, count = stream(self.config.seed, "trusted training", number), len(self.examples)
         size = self.config.training.batch_size
@@ -117,7 +120,9 @@ class TrustedTrainer(_OnTrustedSet):
         training = self.config.training.model_copy(update={"epochs": epochs})
         drawn = self.examples.take(rng.permutation(count)[: self.steps * size])
         load_arrays(self._network, model)
+        given = self.schema.features(drawn.inputs), self.schema.targets(drawn.labels)
+        loss, masters = loss_of(self.config.model, self.schema), masters_of(self._network, model)
         with seeding:  # dropout draws from the generator that a sweep's jobs share
-            train(self._network, self.schema.features(drawn.inputs), drawn.labels, training, number, rng)
-        trained = arrays_of(self._network)
+            train(self._network, *given, training, number, rng, loss=loss, masters=masters)
+        trained = arrays_of(self._network, masters)
         return {name: trained[name] - values for name, values in model.items() if values.dtype.kind == "f"}

@@ -14,15 +14,15 @@ from fedcouple.tasks.task import Kind, plain
 
 LABEL_GAPS = frozenset({"?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 # Among labels these could be classes; among numbers they cannot be values.
-_GAPS = LABEL_GAPS | {"", "-", "--", "–", "—", ".", "n.a.", "nat", "none", "missing", "unknown"}
-_GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+GAPS = LABEL_GAPS | {"", "-", "--", "–", "—", ".", "n.a.", "nat", "none", "missing", "unknown"}
+GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 _SAMPLE = 200  # different values that decide a column's kind
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def is_gap(text: str, data: Data) -> bool:
     name = plain(text)
-    return name in _GAPS or name in map(plain, data.gaps)
+    return name in GAPS or name in map(plain, data.gaps)
 
 
 def mostly_numbers(texts: np.ndarray, data: Data) -> bool:

@@ -13,6 +13,7 @@ from fedcouple.tasks.task import Schema, Vocabulary, listed, plain, visible
 
 Place = Callable[[int], str]  # where an example is, for messages: its file, and its line or row
 
+MEASURED = 'for measurements, set data.task = "regression"'
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")
 
 
@@ -53,8 +54,19 @@ def check_classes(classes: Sequence[str], examples: int, where: object) -> None:
     if examples > 20 and len(classes) > examples / 2:
         raise FedcoupleError(
             f"{where}: {examples:,} examples have {len(classes):,} different labels. "
-            "Labels must be classes, not measurements or identifiers"
+            f"Labels must be classes, not measurements or identifiers; {MEASURED}"
         )
+
+
+def checked_columns(values: np.ndarray, task: str, place: Place) -> np.ndarray:
+    """The labels of a multi-label task or a regression, in the type that `Examples` holds."""
+    regression = task == "regression"
+    fine = (np.isfinite(values) if regression else np.isin(values, (0, 1))).all(axis=1)
+    if not fine.all():
+        raise FedcoupleError(
+            f"{place(int(fine.argmin()))}: a label is not {'finite' if regression else '0 or 1'}"
+        )
+    return values.astype(np.float64 if regression else np.uint8)
 
 
 def lookup(labels: Sequence[str], known: Sequence[str]) -> np.ndarray:
@@ -81,6 +93,8 @@ def indices(labels: Sequence[str], known: Sequence[str], place: Place) -> np.nda
 
 def check_references(config: Config, schema: Schema, attacks: bool) -> None:
     """Refuses a number in the settings that is one class's label and another's index."""
+    if schema.task == "regression":
+        return
     given = {"data.missing-classes": config.data.missing_classes}
     given["strategy.source"] = [config.strategy.options.get("source", "")]
     for key in ("source", "target"):

@@ -27,7 +27,7 @@ def fit(cells: Cells, alone: bool) -> Column | str:
         declared = "number" if numeric else "category"
     if len(cells.texts) == 1 and not len(cells.sample):
         return "empty"
-    unit = _unit(cells)
+    unit = unit_of(cells)
     kind = declared or _detect(cells, unit)
     if kind == "category":
         if not declared and len(cells.texts) > max(10, len(cells.codes) / 2):
@@ -60,7 +60,7 @@ def encode(cells: Cells, column: Column) -> tuple[np.ndarray, str]:
     return np.hstack([features, gaps]) if column.flagged else features, how
 
 
-def _unit(cells: Cells) -> str:
+def unit_of(cells: Cells) -> str:
     numbers = (numerals.read(text, cells.mark) for text in cells.texts[cells.sample])
     units = Counter(number[1] for number in numbers if number)
     return max(units, key=units.__getitem__, default="")

@@ -12,7 +12,7 @@ TEST_SHARE = 0.25
 
 def hold_out(examples: Examples) -> tuple[Examples, Examples]:
     """Training and test examples, stratified by class and the same in every run."""
-    labels = examples.labels
+    labels = examples.strata()
     shuffled = stream(0, "holdout").permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)

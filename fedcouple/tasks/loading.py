@@ -35,6 +35,8 @@ def load_task(data: Data) -> Task:
         if _is_public(data):
             if test_path:
                 raise FedcoupleError(f"{data.name} has its own test set and takes no data.test-path")
+            if (data.task, data.inputs) != ("multi-class", "standardised"):
+                raise FedcoupleError(f"{data.name} is multi-class, and takes no data.task or data.inputs")
             source = public.source_of(data.name, path)
         else:
             files = [*own.files_under(path), *own.files_under(test_path)]

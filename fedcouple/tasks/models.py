@@ -1,9 +1,9 @@
-"""The built-in models, and the way in for a user's own. All of them return logits."""
+"""The built-in models, and the way in for a user's own. None of them ends in an activation."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,9 +11,21 @@ from fedcouple import plugins
 from fedcouple.config import Config
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks.task import Schema
-from fedcouple.tasks.weights import arrays_of
+from fedcouple.tasks.weights import arrays_of, keep_frozen_local, load_arrays, local_names
 
 HIDDEN_UNITS = 64
+seeding = threading.Lock()  # torch has one generator, and a sweep's jobs share the process
+
+
+def seeded_model(config: Config, schema: Schema, seed: int = 0) -> nn.Module:
+    """Frozen parameters never travel, so they are those of seed 0 in every process."""
+    with seeding:
+        torch.manual_seed(seed)
+        model = build_model(config, schema)
+    if seed and local_names(model):
+        arrays, model = arrays_of(model), seeded_model(config, schema)
+        load_arrays(model, arrays)
+    return model
 
 
 def build_model(config: Config, schema: Schema) -> nn.Module:
@@ -25,6 +37,8 @@ def build_model(config: Config, schema: Schema) -> nn.Module:
         raise FedcoupleError(
             f'model.name must be "default" or an import path such as task.py:model, not {name!r}'
         )
+    if schema.integers:
+        raise FedcoupleError('data.inputs = "integers" needs a model of your own; set model.name')
     if config.data.name in ("cifar10", "lfw"):
         return _three_stage_cnn(schema)
     if len(schema.shape) == 3 and min(schema.shape[1:]) >= 4:
@@ -38,9 +52,7 @@ def _two_stage_cnn(schema: Schema) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in ((channels, 16), (16, 32)):
         layers += [nn.Conv2d(before, after, 5, padding=2), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), len(schema.classes))
-    )
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), schema.outputs))
 
 
 def _three_stage_cnn(schema: Schema) -> nn.Sequential:
@@ -50,7 +62,7 @@ def _three_stage_cnn(schema: Schema) -> nn.Sequential:
         for channels in (before, after):
             layers += [nn.Conv2d(channels, after, 3, padding=1), nn.ReLU(), nn.BatchNorm2d(after)]
         layers.append(nn.MaxPool2d(2))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 128), nn.Linear(128, len(schema.classes)))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 128), nn.Linear(128, schema.outputs))
 
 
 def _perceptron(schema: Schema) -> nn.Sequential:
@@ -58,7 +70,7 @@ def _perceptron(schema: Schema) -> nn.Sequential:
         *([nn.Flatten()] if len(schema.shape) > 1 else []),
         nn.Linear(math.prod(schema.shape), HIDDEN_UNITS),
         nn.ReLU(),
-        nn.Linear(HIDDEN_UNITS, len(schema.classes)),
+        nn.Linear(HIDDEN_UNITS, schema.outputs),
     )
 
 
@@ -66,55 +78,47 @@ def _own_model(config: Config, schema: Schema) -> nn.Module:
     name = config.model.name
     build = plugins.load(name)
     try:
-        model = build(schema.shape, len(schema.classes))
+        model = build(schema.shape, schema.outputs)
     except Exception as error:
         raise FedcoupleError(
-            f"model.name: calling {name}(shape, classes) raised {type(error).__name__}: {error}"
+            f"model.name: calling {name}(shape, outputs) raised {type(error).__name__}: {error}"
         ) from error
     if not isinstance(model, nn.Module):
         raise FedcoupleError(f"model.name: {name} must return a torch.nn.Module, not {type(model).__name__}")
-    # A model that cannot work fails here, with the settings, and not in a worker.
     _try_predicting(name, model, schema)
-    _try_training(name, model, (2, *schema.shape), "")
-    if 1 in (config.training.batch_size, config.data.examples_per_client):
-        advice = ". Raise training.batch-size and data.examples-per-client above 1, or use GroupNorm"
-        _try_training(name, model, (1, *schema.shape), advice)
+    if not config.model.send_frozen:
+        keep_frozen_local(model)
     return model
 
 
-@contextmanager
-def _trial(model: nn.Module, failure: str, advice: str = "") -> Iterator[None]:
-    """Explains whatever the model raises, and gives it its modes back."""
+def _try_predicting(name: str, model: nn.Module, schema: Schema) -> None:
+    """This also gives lazy layers their parameters, and a model of another precision its inputs in that."""
     modes = [(module, module.training) for module in model.modules()]
+    batch = torch.from_numpy(schema.features(np.zeros((2, *schema.shape))))
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     try:
-        yield
+        with torch.no_grad():
+            try:
+                outputs = model.eval()(batch)
+            except RuntimeError:
+                if schema.integers or dtype == torch.float32:
+                    raise
+                model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+                outputs = model(batch)
     except Exception as error:
-        raise FedcoupleError(f"model.name: {failure}: {error}{advice}") from error
+        embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
+        advice = '. For token ids, set data.inputs = "integers"' * (embeds and not schema.integers)
+        given = f"{'an int64' if schema.integers else 'a float32'} batch of shape {tuple(batch.shape)}"
+        raise FedcoupleError(f"model.name: {name} fails on {given}: {error}{advice}") from error
     for module, training in modes:
         module.training = training
-
-
-def _try_predicting(name: str, model: nn.Module, schema: Schema) -> None:
-    """This also gives lazy layers their parameters."""
-    batch, expected = (2, *schema.shape), (2, len(schema.classes))
-    with _trial(model, f"{name} fails on a float32 batch of shape {batch}"), torch.no_grad():
-        logits = model.eval()(torch.zeros(batch))
-    found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-    if found != expected:
-        raise FedcoupleError(
-            f"model.name: {name} must give one logit for each class, {expected} for two examples, not {found}"
+    found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
+    if found != (2, schema.outputs) and (found, schema.outputs) != ((2,), 1):
+        what = {"binary": "one logit", "regression": "one value for each target"}
+        advice = '; for one logit, set data.task = "binary"' * (
+            found in ((2,), (2, 1)) and schema.outputs == 2
         )
-
-
-def _try_training(name: str, model: nn.Module, batch: tuple[int, ...], advice: str) -> None:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise FedcoupleError(f"model.name: {name} has no parameter to train")
-    with _trial(model, f"the state of {name} cannot be sent as arrays"):
-        arrays_of(model)
-    buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
-    with _trial(model, f"{name} cannot train on a batch of shape {batch}", advice):
-        loss = nn.functional.cross_entropy(model.train()(torch.zeros(batch)), torch.zeros(batch[0]).long())
-        torch.autograd.grad(loss, parameters, allow_unused=True)
-    for key, buffer in buffers.items():
-        model.get_buffer(key).detach().copy_(buffer)
+        raise FedcoupleError(
+            f"model.name: {name} must give {what.get(schema.task, 'one logit for each class')}, "
+            f"{(2, schema.outputs)} for two examples, not {found}{advice * schema.has_one_label}"
+        )

@@ -5,21 +5,25 @@ import numpy as np
 from fedcouple.config import Data
 from fedcouple.errors import FedcoupleError
 from fedcouple.seeds import stream
-from fedcouple.tasks.task import Task
+from fedcouple.tasks.task import Task, has_class
 
 MIN_EXAMPLES = 10  # for each client of an uneven partition, as far as the data allows
 
 
 def partition(task: Task, data: Data, clients: int, seed: int) -> list[np.ndarray]:
     """Each client's rows of `task.train`, in ascending order."""
-    labels = np.asarray(task.train.labels)
+    labels = task.train.strata()
     _check(data, clients, len(labels))
+    if data.partition == "missing-class" and task.schema.task == "regression":
+        raise FedcoupleError(
+            'a regression has no classes to miss; set data.partition to "dirichlet" or "iid"'
+        )
     generator = stream(seed, "partition")
     if data.partition == "dirichlet":
         return _rows_by_owner(_dirichlet_owners(labels, clients, data.concentration, generator), clients)
     shares = _iid(len(labels), clients, data, generator)
     if data.partition == "missing-class":
-        missing = np.isin(labels, [task.schema.class_index(ref) for ref in data.missing_classes])
+        missing = has_class(task.train.labels, [task.schema.class_index(ref) for ref in data.missing_classes])
         for client in range(clients - round(data.missing_share * clients), clients):
             shares[client] = shares[client][~missing[shares[client]]]
             if not len(shares[client]):

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcouple.config import Data
+from fedcouple.config import ONE_LABEL, Data
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import classes, columns, limits, numerals
-from fedcouple.tasks.cells import LABEL_GAPS, Cells, mostly_numbers
+from fedcouple.tasks.cells import GAPS, LABEL_GAPS, Cells, mostly_numbers
 from fedcouple.tasks.csvfile import read_sheet
-from fedcouple.tasks.task import Column, Examples, Kind, Schema, Vocabulary, counted, listed, plain
+from fedcouple.tasks.task import Column, Examples, Kind, Schema, Vocabulary, counted, listed, plain, visible
 
+DEFAULT_LABEL = "label"
+_TRUTHS = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}
 _NAMES_SHOWN = 12  # of columns that were read alike
 
 
@@ -30,10 +32,13 @@ def _declared_kinds(data: Data) -> dict[str, Kind]:
 
 
 class Table:
-    def __init__(self, file: Path, label: str, data: Data) -> None:
+    def __init__(self, file: Path, data: Data) -> None:
         self.where = file
-        self._label, self._data = label, data
-        self._sheet = read_sheet(file, label)
+        self._labels = data.label if isinstance(data.label, list) else [data.label or DEFAULT_LABEL]
+        self._label, self._data = self._labels[0], data
+        if data.task in ONE_LABEL and len(self._labels) > 1:
+            raise FedcoupleError('several columns in data.label need data.task "multi-label" or "regression"')
+        self._sheet = read_sheet(file, self._label)
         self._header = Vocabulary(self._sheet.header)
         for name, count in Counter(filter(None, self._sheet.header)).items():
             if count > 1:
@@ -51,7 +56,7 @@ class Table:
         title = f"Read {counted(len(self._sheet.lines), 'row')} of {self.where}"
         return [title, *(f"  {line}" for line in (*ways, *self._remarks))]
 
-    def schema(self) -> Schema:
+    def _classes(self) -> tuple[str, ...]:
         labels, place = self._column(self._label).tolist(), partial(self._place, self._label)
         classes.check_spelling(labels, place, "rename one")
         names = classes.ordered(labels)
@@ -61,6 +66,21 @@ class Table:
         if lone := [label for label, count in Counter(labels).items() if count == 1]:
             line = self._line(labels.index(lone[0]))
             self._remarks.append(f"Classes with one row only, from line {line}: {listed(map(repr, lone))}")
+        return names
+
+    def _label_column(self, name: str) -> np.ndarray:
+        """One of a regression's targets, or of a multi-label task's labels."""
+        cells, task = self._cells(name), self._data.task
+        self._read_as["targets" if task == "regression" else "labels"].append(name)
+        if task == "regression":
+            values = cells.values("number", columns.unit_of(cells))
+        else:
+            texts = np.array([_TRUTHS.get(plain(text), text) for text in cells.texts], object)
+            values = numerals.parse(texts, cells.mark)[cells.codes]
+        return classes.checked_columns(values[:, None], task, cells.place)
+
+    def schema(self) -> Schema:
+        names = self._classes() if self._data.task in ONE_LABEL else tuple(map(visible, self._labels))
         fitted, width, features = [], 0, self._feature_names()
         for name in features:
             cells = self._cells(name)
@@ -82,8 +102,11 @@ class Table:
     def examples(self, schema: Schema) -> Examples:
         if not schema.columns:
             raise FedcoupleError(f"{self.where} is a table, but the task's examples have no named columns")
-        place = partial(self._place, self._label)
-        labels = classes.indices(self._column(self._label).tolist(), schema.classes, place)
+        if schema.has_one_label:
+            place = partial(self._place, self._label)
+            labels = classes.indices(self._column(self._label).tolist(), schema.classes, place)
+        else:
+            labels = np.hstack([self._label_column(name) for name in self._labels])
         self._check_size(schema.shape[0])
         blocks = [
             self._encoded.pop(column)
@@ -126,9 +149,11 @@ class Table:
     def _drop_unlabelled_rows(self) -> None:
         as_spelled = not self._data.detect or self._declared.get(plain(self._label)) == "category"
         gaps = {"", *map(plain, self._data.gaps), *(() if as_spelled else LABEL_GAPS)}
-        labels = self._column(self._label).tolist()
-        found = sorted(label for label in set(labels) if plain(label) in gaps)
-        absent = np.fromiter(map(set(found).__contains__, labels), bool, len(labels))
+        if self._data.task not in ONE_LABEL:
+            gaps |= GAPS
+        labels = [self._column(name).tolist() for name in self._labels]
+        found = sorted(label for label in set().union(*labels) if plain(label) in gaps)
+        absent = np.any([list(map(set(found).__contains__, column)) for column in labels], axis=0)
         if absent.all():
             raise FedcoupleError(f"{self.where}: no row has a label in the column {self._label!r}")
         if found:
@@ -144,7 +169,7 @@ class Table:
         data = self._data
         for name in (*data.numbers, *data.dates, *data.categories):
             self._position(name)
-        left_out = {self._position(name) for name in (self._label, *data.ignore)}
+        left_out = {self._position(name) for name in (*self._labels, *data.ignore)}
         names = []
         for position, name in enumerate(self._sheet.header):
             # pandas and R write their row numbers first, with no name.
@@ -159,7 +184,8 @@ class Table:
         """The decimal mark: that of the numbers that can be read in only one way."""
         if self._data.decimal:
             return self._data.decimal
-        skipped = {"", *map(plain, (self._label, *self._data.ignore, *self._data.categories))}
+        names = () if self._data.task == "regression" else self._labels
+        skipped = {"", *map(plain, (*names, *self._data.ignore, *self._data.categories))}
         proofs: dict[str, str] = {}
         doubt = None
         for name in (name for name in self._sheet.header if plain(name) not in skipped):

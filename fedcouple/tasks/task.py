@@ -12,6 +12,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import TypeAdapter
 
+from fedcouple.config import ONE_LABEL, TaskKind
 from fedcouple.errors import FedcoupleError
 
 _ALIASES = {"car": "automobile", "t-shirt": "t-shirt/top", "t-shirt top": "t-shirt/top"}
@@ -23,14 +24,25 @@ Kind = Literal["number", "date", "category"]
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    inputs: np.ndarray  # uint8 N×C×H×W for images, otherwise float32
-    labels: np.ndarray  # int64 indices into the schema's classes
+    inputs: np.ndarray  # uint8 N×C×H×W for images, int64 for integers, otherwise float32
+    # int64 indices into the schema's classes. Multi-label: uint8 N×classes. Regression: float64 N×targets.
+    labels: np.ndarray
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Examples":
         return Examples(np.asarray(self.inputs[rows]), np.asarray(self.labels[rows]))
+
+    def strata(self) -> np.ndarray:
+        """A group of like examples for each one: its class, its rarest label or its first target's decile."""
+        labels = np.asarray(self.labels)
+        if labels.ndim == 1:
+            return labels
+        if labels.dtype.kind == "f":
+            return np.searchsorted(np.quantile(labels[:, 0], np.arange(1, 10) / 10), labels[:, 0])
+        rarest_first = np.argsort(labels.sum(axis=0), stable=True)
+        return np.where(labels.any(axis=1), labels[:, rarest_first].argmax(axis=1), labels.shape[1])
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class Column:
 class Schema:
     """What the server and every client must agree on."""
 
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # or the names of a regression's targets
     shape: tuple[int, ...]  # of one example
     # One value, or one for each entry of an example's first axis: a channel or a feature.
     offset: tuple[float, ...] = (0.0,)
@@ -64,6 +76,19 @@ class Schema:
     columns: tuple[Column, ...] = ()  # its other columns, in the order of the features
     origin: tuple[float, ...] = (0.0,)  # of arrays, laid out like `offset`; see `origin_of`
     bits: int | None = None  # how many of 16-bit image files' bits are in use
+    task: TaskKind = "multi-class"
+    integers: bool = False  # whether the model gets the inputs as they are, in int64
+    target_offset: tuple[float, ...] = (0.0,)  # a regression learns (target − offset) / scale
+    target_scale: tuple[float, ...] = (1.0,)
+
+    @property
+    def has_one_label(self) -> bool:
+        return self.task in ONE_LABEL
+
+    @property
+    def outputs(self) -> int:
+        """How many values a model gives for an example."""
+        return 1 if self.task == "binary" else len(self.classes)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -73,13 +98,21 @@ class Schema:
         return TypeAdapter(cls).validate_json(text)
 
     def features(self, inputs: np.ndarray) -> np.ndarray:
-        """A new float32 array of the inputs, scaled for the model."""
+        """A new array of the inputs as the model takes them."""
+        if self.integers:
+            return np.array(inputs, np.int64)
         along_first_axis = (-1,) + (1,) * (len(self.shape) - 1)
         features = np.array(inputs, dtype=np.float32, order="C")
         if any(self.offset):
             features -= np.array(self.offset, np.float32).reshape(along_first_axis)
         features /= np.array(self.scale, np.float32).reshape(along_first_axis)
         return features
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """The labels as the loss takes them: class indices, or else float32 with a column an output."""
+        if self.task == "multi-class":
+            return np.array(labels)
+        return ((labels.reshape(len(labels), -1) - self.target_offset) / self.target_scale).astype(np.float32)
 
     def class_index(self, ref: int | str) -> int:
         """The index of a class that is given by its index or its name."""
@@ -113,6 +146,11 @@ class Vocabulary:
             return self._exact[name]
         key = plain(name)
         return self._plain.get(key if key in self._plain else _ALIASES.get(key, key))
+
+
+def has_class(labels: np.ndarray, classes: Sequence[int]) -> np.ndarray:
+    """Whether each example has one of these classes, alone or among its labels."""
+    return np.isin(labels, classes) if labels.ndim == 1 else labels[:, list(classes)].sum(axis=1) > 0
 
 
 def plain(name: str) -> str:
@@ -150,11 +188,16 @@ def origin_of(values: np.ndarray) -> np.ndarray:
 
 def standardised(schema: Schema, inputs: np.ndarray) -> Schema:
     """The schema with the scaling that gives each channel or feature mean 0 and variance 1."""
-    axes = (0, *range(2, inputs.ndim))
-    chunks = np.array_split(inputs, math.ceil(inputs.size / 2**20))  # bounds the float64 copies
-    count = inputs.size // inputs.shape[1]
-    mean = inputs.mean(axis=axes, dtype=np.float64, keepdims=True)
+    offset, scale = moments(inputs)
+    return dataclasses.replace(schema, offset=offset, scale=scale)
+
+
+def moments(values: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and the deviation at each place of the second axis. That of a constant counts as 1."""
+    axes = (0, *range(2, values.ndim))
+    chunks = np.array_split(values, math.ceil(values.size / 2**20))  # bounds the float64 copies
+    count = values.size // values.shape[1]
+    mean = values.mean(axis=axes, dtype=np.float64, keepdims=True)
     deviation = np.sqrt(sum(np.square(chunk - mean).sum(axis=axes) for chunk in chunks) / count)
     rounding = np.finfo(np.float32).tiny + 1e-9 * np.abs(mean.ravel())
-    scale = np.where(deviation > rounding, deviation, 1.0)  # a constant column is only centred
-    return dataclasses.replace(schema, offset=tuple(mean.ravel().tolist()), scale=tuple(scale.tolist()))
+    return tuple(mean.ravel().tolist()), tuple(np.where(deviation > rounding, deviation, 1.0).tolist())

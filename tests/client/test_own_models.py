@@ -10,7 +10,7 @@ from fedcouple.client.local import LocalClient
 from fedcouple.config import Config
 from fedcouple.errors import FedcoupleError
 from fedcouple.server.evaluation import Evaluator, initial_model
-from fedcouple.tasks.models import build_model
+from fedcouple.server.trial import try_recipe
 from fedcouple.tasks.task import Examples, Schema, Task
 from fedcouple.tasks.weights import arrays_of, load_arrays
 
@@ -97,7 +97,7 @@ def test_it_learns_with_one_example_left_over(configure, kind):
 @pytest.mark.parametrize("kind", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
 def test_batches_of_one_are_refused_where_batch_norm_would_see_one_value(configure, kind):
     with pytest.raises(FedcoupleError, match=r"cannot train on a batch of shape \(1, .*training\.batch-size"):
-        build_model(configure(kind, **{"batch-size": 1}), SCHEMA)
+        try_recipe(configure(kind, **{"batch-size": 1}), Task(SCHEMA, EXAMPLES, EXAMPLES))
 
 
 def test_batches_of_one_train_where_it_sees_more(configure):

@@ -81,3 +81,35 @@ def test_noise_needs_both_its_values(overrides, missing):
     with pytest.raises(SettingsError) as raised:
         checked_config("digits", overrides)
     assert [problem.split(":")[0] for problem in raised.value.problems] == [f"strategy.{k}" for k in missing]
+
+
+TARGETED = (*(setting for setting in SMALL if "multiplier" not in setting), "strategy.target-epsilon=8")
+
+
+@pytest.mark.parametrize("more", [(), ("strategy.name=median", "strategy.delta=0.01")])
+def test_a_run_ends_at_its_target_epsilon(more, tmp_path):
+    run_all([prepare(checked_config("digits", [*TARGETED, *more]), tmp_path)])
+    assert 7.9999 < RunFolder(tmp_path).summary()["privacy"]["epsilon"] <= 8
+
+
+def test_a_resume_cannot_stretch_a_target_over_more_rounds(tmp_path):
+    run_all([prepare(checked_config("digits", TARGETED), tmp_path)])
+    assert prepare(checked_config("digits", TARGETED, resumed=tmp_path), tmp_path, resume=True).done == 3
+    longer = checked_config("digits", [*TARGETED, "federation.rounds=6"], resumed=tmp_path)
+    with pytest.raises(SettingsError, match="noise-multiplier: the run has"):
+        prepare(longer, tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "key"),
+    [
+        ("target-epsilon=0", "target-epsilon"),
+        ("target-epsilon=inf", "target-epsilon"),
+        ("noise-multiplier=1.0", "target-epsilon"),
+        ("delta=2", "delta"),
+    ],
+)
+def test_a_bad_target_is_named_once(setting, key):
+    with pytest.raises(SettingsError) as raised:
+        checked_config("digits", [*TARGETED, f"strategy.{setting}"])
+    assert [problem.split(":")[0] for problem in raised.value.problems] == [f"strategy.{key}"]

@@ -99,7 +99,7 @@ def test_the_update_depends_on_neither_earlier_rounds_nor_other_threads(monkeypa
     def with_dropout(config, schema):
         return torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(5, 3))
 
-    monkeypatch.setattr("fedcouple.server.evaluation.build_model", with_dropout)
+    monkeypatch.setattr("fedcouple.tasks.models.build_model", with_dropout)
     model = arrays_of(initial_model(config(), TASK.schema))
     trainers = [TrustedTrainer(config(), TASK, trusted_examples=25, trusted_steps=30) for _ in range(4)]
     trainers[0](1, model)

@@ -1,13 +1,15 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from fedcouple.config import Config, Data, Model
 from fedcouple.errors import FedcoupleError
+from fedcouple.server.trial import try_recipe
 from fedcouple.tasks.loading import load_task
 from fedcouple.tasks.models import build_model
-from fedcouple.tasks.task import Schema
+from fedcouple.tasks.task import Examples, Schema, Task
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own-task" / "spirals.py"
 
@@ -40,7 +42,10 @@ def test_the_default_model_trains_on_one_example_of_any_shape(shape):
 def own_model(tmp_path, expression):
     file = tmp_path / f"{tmp_path.name}.py"
     file.write_text(f"from torch import nn\n\ndef model(shape, classes):\n    return {expression}\n")
-    return build_model(Config(model=Model(name=f"{file}:model")), schema_of((5,), 3))
+    config, schema = Config(model=Model(name=f"{file}:model")), schema_of((5,), 3)
+    examples = Examples(np.zeros((30, 5), np.float32), np.arange(30) % 3)
+    try_recipe(config, Task(schema, examples, examples))
+    return build_model(config, schema)
 
 
 def test_an_own_model_comes_back_initialised_and_untrained(tmp_path):
