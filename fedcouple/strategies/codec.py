@@ -14,6 +14,7 @@ from fedcouple.errors import FedcoupleError
 
 NUMPY_FORMAT = "numpy.ndarray"
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_name = lru_cache(str)  # NumPy works a dtype's name out anew each time
 
 
 class MalformedError(Exception):
@@ -35,7 +36,7 @@ def encode(array: np.ndarray) -> bytes:
 
 def to_record(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
     return ArrayRecord(
-        {name: Array(str(a.dtype), a.shape, NUMPY_FORMAT, encode(a)) for name, a in arrays.items()}
+        {name: Array(_name(a.dtype), a.shape, NUMPY_FORMAT, encode(a)) for name, a in arrays.items()}
     )
 
 
@@ -53,7 +54,16 @@ def own_arrays() -> Iterator[None]:
 
 def from_record(record: ArrayRecord) -> dict[str, np.ndarray]:
     with own_arrays():
-        return {name: array.numpy() for name, array in record.items()}
+        return {name: _values(array) for name, array in record.items()}
+
+
+def _values(array: Array) -> np.ndarray:
+    """`array.numpy()`, without parsing a header that is as expected."""
+    if array.stype == NUMPY_FORMAT and array.dtype == "float32":
+        header = _header(shape := tuple(array.shape), np.dtype(np.float32))
+        if array.data.startswith(header):
+            return np.frombuffer(array.data, np.float32, -1, len(header)).reshape(shape).copy()
+    return array.numpy()
 
 
 def decode(name: str, data: bytes) -> np.ndarray:
