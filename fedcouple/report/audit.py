@@ -10,6 +10,8 @@ from typing import Any
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.verdicts import Verdict, class_name
 from fedcouple.report.attacks import Finding, Replay, backdated, by_name, findings_of, replay
+from fedcouple.report.rollback import is_deployment, rollback_command
+from fedcouple.runs.decisions import trusted_clients
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.gaps import find_gaps, spans
 
@@ -68,6 +70,7 @@ def audit(folder: RunFolder) -> Audit:
     classes, last, settings = folder.about.get("classes"), folder.last_round(), folder.settings()
     chosen = settings.get("strategy", {})
     options = {key.replace("-", "_"): chosen[key] for key in OPERATORS_CHOICES if key in chosen}
+    options["trusted_clients"] = [*options.get("trusted_clients", ()), *trusted_clients(folder)]
 
     def screen() -> Screen:
         return Screen(class_names=classes, bans=False, **options)
@@ -123,10 +126,12 @@ def clean_checkpoint(folder: RunFolder, found: Audit) -> int | None:
 
 def restart_command(folder: RunFolder, found: Audit, path: Path) -> list[str] | None:
     """The command that redoes the attacked rounds, for a run at `path` that fedcouple's own loop made."""
-    settings = folder.settings()
-    if not found.attacks or "federation" not in settings:
+    settings, deployed = folder.settings(), is_deployment(folder)
+    if not found.attacks or not (deployed or "federation" in settings):
         return None
     path = path.resolve() if str(path).startswith("-") or path.name in ("", "..") else path
+    if deployed:
+        return rollback_command(folder, path, clean_checkpoint(folder, found), found.clients)
     excluded = sorted({*settings["federation"].get("exclude", ()), *found.clients}, key=by_name)
     command = ["fedcouple", "simulate", str(path / "config.toml")]
     if (number := clean_checkpoint(folder, found)) is not None:

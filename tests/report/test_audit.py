@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from fedcouple.cli.main import app
 from fedcouple.report.audit import audit
+from fedcouple.report.page import write_report
 from fedcouple.runs.folder import RunFolder
 from fedcouple.strategies import DefendedStrategy, DPFedAvg
 from tests.in_process import run_digits
@@ -136,14 +137,10 @@ def test_the_restart_uses_the_nearest_clean_checkpoint_and_keeps_earlier_exclusi
 
 @pytest.mark.flower
 def test_the_printed_restart_recovers_the_victim(tmp_path):
-    def fedcouple(*arguments):
-        subprocess.run([sys.executable, "-m", "fedcouple", *map(str, arguments)], check=True)
-
-    fedcouple("simulate", "digits", "--set", "strategy.name=fedavg", "--out", tmp_path / "a run")
-    attacked = RunFolder(tmp_path / "a run")
-    assert "relabelled class 1 as class 9" in (attacked.path / "report.html").read_text("utf-8")
+    attacked = run_digits(tmp_path / "a run", "strategy.name=fedavg")
+    assert "relabelled class 1 as class 9" in write_report([attacked.path]).read_text("utf-8")
     command = restart_of(attacked.path)
-    fedcouple(*command[1:])
+    subprocess.run([sys.executable, "-m", *command], check=True)
 
     restarted, truth = RunFolder(command[-1]), attacked.about["truth"]
     assert restarted.own_rounds()[0]["round"] == truth["start"]
