@@ -92,14 +92,14 @@ def _looks_transposed(shapes: list[tuple[int, ...]]) -> bool:
 def _linear_layers(layout: Layout) -> list[Head]:
     matrices = [name for name in layout.spans if len(layout.shapes[name]) == 2 and all(layout.shapes[name])]
     known = {name: _orientation(name, layout) for name in matrices}
-    habit = next((value for value in reversed(known.values()) if value is not None), None)
-    if habit is None and matrices:
-        habit = _looks_transposed([layout.shapes[name] for name in matrices])
+    usual = next((value for value in reversed(known.values()) if value is not None), None)
+    if usual is None and matrices:
+        usual = _looks_transposed([layout.shapes[name] for name in matrices])
     layers = []
     for name in layout.spans:
         shape = layout.shapes[name]
         if name in known:
-            transposed = bool(habit if known[name] is None else known[name])
+            transposed = bool(usual if known[name] is None else known[name])
             outputs, inputs = shape[::-1] if transposed else shape
             layers.append(Head(name, _bias_of(name, layout), outputs, inputs, transposed))
         elif len(shape) == 1 and "coef" in name:

@@ -57,9 +57,9 @@ def reason_of(ruling: Ruling, deed: Deed, names: Sequence[str] | None) -> str:
         ruling.accomplices, f"as do {ruling.accomplices} other clients"
     )
     if ruling.proven:
-        standing = "honest data does not explain this"
+        consequence = "honest data does not explain this"
     elif ruling.factor:
-        standing = "on probation, since its data may have changed"
+        consequence = "on probation, since its data may have changed"
     else:
-        standing = "held, though its data may have changed"
-    return f"{deed.describe(names)}, score {ruling.case.score:.1f}, {company}; {standing}"
+        consequence = "held, though its data may have changed"
+    return f"{deed.describe(names)}, score {ruling.case.score:.1f}, {company}; {consequence}"

@@ -96,7 +96,7 @@ class Screen:
         signals = score_all(evidence, calibration)
         self._cases.add(number, judged, calibration.stale, signals.values(), self._policy.population)
         self._policy.survey(signals)
-        verdicts, findings, renewed = [self._standing(client) for client in clients], {}, moved.copy()
+        verdicts, findings, renewed = [self._unjudged(client) for client in clients], {}, moved.copy()
         for row, client in judged.items():
             if ruling := self._policy.rule(client, row, signals):
                 group = [*self._cases.groups[ruling.hypothesis].values()]
@@ -127,7 +127,7 @@ class Screen:
         notices = list(dict.fromkeys([*self._policy.notices, *self._validation.notices]))
         return Judgement(verdicts, shrinks, notices, findings, signals)
 
-    def _standing(self, client: str) -> Verdict:
+    def _unjudged(self, client: str) -> Verdict:
         if client in self.banned:
             return Verdict(client, Outcome.BANNED, self.banned[client], factor=0)
         return Verdict(client)
