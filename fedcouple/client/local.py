@@ -4,9 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import nn
 
 from fedcouple import plugins
@@ -15,6 +16,7 @@ from fedcouple.config import Config, Training
 from fedcouple.defence.layout import Arrays
 from fedcouple.errors import FedcoupleError
 from fedcouple.seeds import stream
+from fedcouple.strategies.codec import from_record, to_record
 from fedcouple.tasks.losses import loss_of
 from fedcouple.tasks.models import seeded_model
 from fedcouple.tasks.sites import Site
@@ -96,16 +98,21 @@ class LocalClient:
         return arrays_of(self.model, masters), loss
 
     def reply(self, message: Message, training: Training) -> Message:
-        instruction = message.content.config_records["config"]
+        instruction = cast(ConfigRecord, message.content["config"])
         if "frozen-norm" in instruction:
             self._check_frozen(instruction)
-        arrays = {name: array.numpy() for name, array in message.content.array_records["arrays"].items()}
+        arrays = from_record(cast(ArrayRecord, message.content["arrays"]))
+        if self.attacker:
+            self.attacker.brief(message.content)
         trained, loss = self.train(arrays, int(str(instruction["server-round"])), training)
         content: dict[str, ArrayRecord | MetricRecord | ConfigRecord] = {
-            "arrays": ArrayRecord({name: Array(values) for name, values in trained.items()}),
+            "arrays": to_record(trained),
             "metrics": MetricRecord({"num-examples": len(self.examples), "train-loss": loss}),
         }
-        return Message(RecordDict(content), reply_to=message)
+        reply = RecordDict(content)
+        if self.attacker:
+            self.attacker.debrief(reply)
+        return Message(reply, reply_to=message)
 
     def _own_copy(self, optimizer: str) -> str:
         """A site never imports what the server names."""

@@ -7,10 +7,11 @@ from fedcouple import plugins
 from fedcouple.config import OPTIMIZERS, Config
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs.folder import RunFolder
-from fedcouple.scenario.truth import ATTACKS, BACKDOORS, FLIP, Scenario
+from fedcouple.scenario.attacks import ATTACKS, goal_of, options_of
+from fedcouple.scenario.truth import FLIP, Scenario
 from fedcouple.server.budget import TARGET, with_noise_for_target
 from fedcouple.server.catalogue import build_strategy, is_private
-from fedcouple.settings import Flat, flatten, parse_overrides, read_source, unknown_key, validate
+from fedcouple.settings import Flat, flatten, parse_overrides, read_source, validate
 from fedcouple.tasks.loading import OWN_FILES, shared_task
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.sites import Site, try_transforms
@@ -75,7 +76,8 @@ def checked(flat: Flat, earlier_problems: Sequence[str] = (), *, simulated: bool
         problems.append(
             f"federation.per-round: {federation.per_round} seats, but only {federation.clients} clients"
         )
-    problems.extend(unknown_key(f"attack.{key}") for key in config.attack.model_extra or ())
+    if simulated or not plugins.is_import_path(config.attack.name):
+        attempt(lambda: options_of(config.attack))
     if simulated:
         problems.extend([*_cast_problems(config), *_site_problems(config)])
     data_loads = not {"data.name", "data.path"} & bad.keys() and attempt(lambda: shared_task(config.data))
@@ -136,7 +138,7 @@ def _cast_problems(config: Config) -> Iterator[str]:
 
 def _class_problems(config: Config, schema: Schema) -> Iterator[str]:
     attack = config.attack
-    if attack.malicious and attack.name in BACKDOORS and (schema.integers or not schema.has_one_label):
+    if attack.malicious and goal_of(attack) == "backdoor" and (schema.integers or not schema.has_one_label):
         yield f"attack.name: {attack.name} needs one class an example, and inputs that are not integers"
     if schema.task == "regression":
         return

@@ -62,8 +62,13 @@ class Evaluator:
         if self._device.type == "cuda":
             self._batch *= 16
 
-    def evaluate(self, arrays: Arrays) -> tuple[dict[str, Any], list[list[int]]]:
-        """The scores, and the confusion matrix's cells above 0 as (label, prediction, count)."""
+    def evaluate(
+        self, arrays: Arrays, trigger: np.ndarray | None = None
+    ) -> tuple[dict[str, Any], list[list[int]]]:
+        """The scores, and the confusion matrix's cells above 0 as (label, prediction, count).
+
+        `trigger` is the backdoor's pattern, where the attackers have optimised it.
+        """
         load_arrays(self._model, arrays)
         test, schema, settings = self._task.test, self._task.schema, self._settings
         probe = torch.from_numpy(schema.features(test.inputs[:2])).to(self._device)
@@ -80,7 +85,7 @@ class Evaluator:
         if not schema.has_one_label:
             return scores, []
         if (target := self._backdoor_target) is not None:
-            triggered = self._predict(model, stamped(test.inputs[labels != target]))
+            triggered = self._predict(model, stamped(test.inputs[labels != target], trigger))
             scores["attack_success"] = round(float(np.mean(triggered == target)), 6)
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)
         return scores, np.stack([cells // classes, cells % classes, counts], axis=1).tolist()

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedcouple.runs.folder import Line
-from fedcouple.scenario.truth import BACKDOORS, FLIP, Scenario
+from fedcouple.scenario.attacks import goal_of, only_relabels
+from fedcouple.scenario.truth import Scenario
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.sites import Site
 from fedcouple.tasks.task import Task, has_class
@@ -20,17 +21,18 @@ class GroundTruth:
             [task.schema.class_index(ref) for ref in refs if task.schema.task != "regression"]
             for refs in (attack.source, attack.target)
         )
-        self.backdoor_target = self._targets[0] if attack.name in BACKDOORS and attack.malicious else None
+        self._goal = goal_of(attack)
+        self.backdoor_target = self._targets[0] if self._goal == "backdoor" and attack.malicious else None
         # A flipper that holds nothing to flip sends honest updates.
         self._armed = np.ones(config.federation.clients, bool)
-        if self._sources and attack.name == FLIP and attack.scale == 1 and not attack.freeze_output:
+        if self._sources and only_relabels(attack):
             rows = partition(task, config.data, config.federation.clients, config.seed)
             for index in np.flatnonzero(scenario.malicious).tolist():
                 labels = Site(config, index).labels(task.schema, task.train.labels[rows[index]])
                 self._armed[index] = attack.portion > 0 and has_class(labels, self._sources).any()
 
     def description(self) -> dict[str, Any]:
-        flips = zip(self._sources, self._targets, strict=True) if self._attack.name == FLIP else ()
+        flips = zip(self._sources, self._targets, strict=False) if self._goal == "flip" else ()
         return {
             "malicious": self._scenario.malicious_names(),
             "attack": self._attack.name,

@@ -44,12 +44,14 @@ def train(
     batch's own. `before_step(model)` finds the gradients in each parameter's `grad`, and may change them.
     `masters` holds float32 values of bfloat16 parameters, which are stepped along with them.
     """
-    torch.manual_seed(int(rng.integers(2**63)))
+    seed = int(rng.integers(2**63))
     named = {name: p for name, p in model.named_parameters() if p.requires_grad and name not in frozen}
     if not named:
         return 0.0
     parameters: list[torch.Tensor] = list(named.values())
     device, loss = parameters[0].device, loss or Loss()
+    # Seeding every kind of device takes as long as a few small steps.
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
     # bfloat16 would round most steps away, so they are added up in float32.
     weights = [(masters or {}).get(name, widened(p.detach())) for name, p in named.items()]
     narrow = [(p, weight) for p, weight in zip(parameters, weights, strict=True) if p.dtype != weight.dtype]

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,8 +120,9 @@ def test_noise_does_not_come_from_torchs_generator(update_under, monkeypatch):
     def noise(seed):
         return update_under(f"seed={seed}", "training.update-noise=9", "training.gradient-noise=9")
 
-    seed_torch = torch.manual_seed
-    monkeypatch.setattr(torch, "manual_seed", lambda _: seed_torch(0))
+    monkeypatch.setattr(
+        torch, "default_generator", SimpleNamespace(manual_seed=lambda _: torch.manual_seed(0))
+    )
     assert (noise(1) == noise(1)).all()
     assert abs(np.corrcoef(noise(1), noise(1 + 2**32))[0, 1]) < 0.05
 
