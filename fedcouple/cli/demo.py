@@ -20,7 +20,7 @@ def demo(
 ) -> None:
     """See a class attacked and defended: offline, on handwritten digits, over real Flower and Ray."""
     from fedcouple.cli.progress import Follower, completed_summary, console, print_bans
-    from fedcouple.launch.simulation import simulate
+    from fedcouple.launch.simulation import simulator
     from fedcouple.report.page import write_report
     from fedcouple.runs.folder import RunFolder
     from fedcouple.server.checks import checked_config
@@ -34,8 +34,9 @@ def demo(
         f"{federation.clients} clients learn digits for {federation.rounds} rounds. "
         f"From round {attack.start}, {attack.malicious:.0%} label each {victim} as {attack.target[0]}."
     )
-    with Follower([job.out for job in jobs], federation.rounds * len(jobs), verbose=False) as follower:
-        simulate(jobs, follower.update)
+    follower = Follower([job.out for job in jobs], federation.rounds * len(jobs), verbose=False)
+    with simulator([job.config for job in jobs]) as ray, follower:
+        ray.run(jobs, follower.update)
 
     console.print(f"\n{'':<12}{f'Recall of {victim}':>12}{'Accuracy':>10}")
     for name, job in zip(RUNS, jobs, strict=True):

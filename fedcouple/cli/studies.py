@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 
 from fedcouple.cli.progress import Follower, console
 from fedcouple.errors import FedcoupleError
-from fedcouple.launch.simulation import simulate
+from fedcouple.launch.simulation import simulator
 from fedcouple.studies import tables
 from fedcouple.studies.study import Result, Study
 
@@ -19,6 +19,9 @@ def print_work(study: Study) -> None:
         f"{study.file.title}: {len(study.cells)} cells. {study.rounds_left:,} rounds to run, "
         f"of {study.rounds_if_separate:,} as separate runs."
     )
+
+
+def print_estimate(study: Study) -> None:
     if study.rounds_left:
         seconds = study.estimate_seconds()
         console.print(
@@ -27,10 +30,14 @@ def print_work(study: Study) -> None:
 
 
 def _run(study: Study) -> None:
-    if jobs := [stretch.job() for stretch in study.plan.stretches]:
-        own = sum(s.config.federation.rounds - (s.origin[1] if s.origin else 0) for s in study.plan.stretches)
+    if not (stretches := study.plan.stretches):
+        return
+    with simulator([stretch.config for stretch in stretches]) as ray:
+        jobs = [stretch.job() for stretch in stretches]
+        own = sum(s.config.federation.rounds - (s.origin[1] if s.origin else 0) for s in stretches)
+        print_estimate(study)
         with Follower([job.out for job in jobs], own, verbose=False) as follower:
-            simulate(jobs, follower.update)
+            ray.run(jobs, follower.update)
 
 
 def print_table(title: str, grid: list[list[str]]) -> None:

@@ -39,7 +39,9 @@ def sweep(
 
     study = Study(read_sweep(file, overrides or [], data or [], only), store or cache_folder() / "sweeps")
     studies.print_work(study)
-    if not dry_run:
+    if dry_run:
+        studies.print_estimate(study)
+    else:
         studies.run_and_publish(study, out)
 
 

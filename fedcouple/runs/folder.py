@@ -6,7 +6,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -35,6 +35,7 @@ class Checkpoint:
     model: dict[str, np.ndarray]
     defence: dict[str, Any]
     pardoned: list[str]  # pardons already granted, which a resumed run must not grant again
+    coalition: dict[str, Any] = field(default_factory=dict)  # what simulated attackers remember
 
 
 class RunFolder:
@@ -107,6 +108,11 @@ class RunFolder:
         if "status" not in summary:
             raise FedcoupleError(f"Cannot read {self.path / 'summary.json'}: it has no status.")
         return summary
+
+    @property
+    def origin(self) -> Path | None:
+        """The folder of the run that this one started from."""
+        return Path(self.about["origin"]["path"]) if "origin" in self.about else None
 
     @property
     def inherited_rounds(self) -> int:

@@ -31,7 +31,8 @@ def line_of(result: RoundResult) -> Line:
         "coupling": asdict(result.coupling) if result.coupling else None,
         "updates": [update_entry(verdict) for verdict in result.verdicts],
     }
-    return line | ({"privacy": asdict(result.privacy)} if result.privacy else {})
+    occasional = {"privacy": result.privacy and asdict(result.privacy), "notices": list(result.notices)}
+    return line | {key: value for key, value in occasional.items() if value}
 
 
 def encoded(lines: Iterable[Line]) -> bytes:

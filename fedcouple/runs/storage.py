@@ -79,16 +79,22 @@ def pack(tree: Any) -> bytes:
     return save(arrays, {_CHECKSUM: _checksum(arrays)})
 
 
-def unpack(path: Path) -> Any:
+def tree_of(arrays: Mapping[str, np.ndarray]) -> Any:
+    """What was packed, from the tensors of the safetensors file."""
+
     def put_back(node: dict[str, Any]) -> Any:
         return arrays[node[_ARRAY]] if node.keys() == {_ARRAY} else node
 
+    return json.loads(arrays[_TREE].tobytes(), object_hook=put_back)
+
+
+def unpack(path: Path) -> Any:
     try:
         with safe_open(path, framework="numpy") as file:
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             expected = (file.metadata() or {}).get(_CHECKSUM)  # version 0.2 wrote none
         if expected not in (None, _checksum(arrays)):
             raise ValueError("its content does not match its checksum")
-        return json.loads(arrays[_TREE].tobytes(), object_hook=put_back)
+        return tree_of(arrays)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise FedcoupleError(f"Cannot read {path}: {error}") from error

@@ -148,7 +148,7 @@ class RunWriter:
         write_atomically(self.folder.path / "model.safetensors", save(arrays))
         last = self.folder.rounds()[-1]
         summary = {"rounds": last["round"], **{key: last.get(key) for key in ("accuracy", "recall", "f1")}}
-        summary |= {key: last[key] for key in ("attack_success", "privacy") if key in last}
+        summary |= {key: last[key] for key in ("metrics", "attack_success", "privacy") if key in last}
         summary["banned"] = sorted(banned)
         if truth := self.folder.about.get("truth"):
             summary["detection"] = detection(self.folder.own_rounds(), summary["banned"], truth["malicious"])

@@ -1,7 +1,7 @@
-"""The simulation's ServerApp. It runs a list of jobs, because Flower starts Ray anew for each run."""
+"""The simulation's ServerApp: one job under `flwr run`, or a list of them under fedcouple's own engine."""
 
-import json
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,16 +24,10 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     settings = {key: str(value) for key, value in context.run_config.items()}
-    if "jobs" in settings:
-        logger.setLevel(logging.ERROR)  # the launcher reads the run folders instead
-        run_jobs(
-            grid, [Job.read(Path(out)) for out in json.loads(settings["jobs"])], int(settings["at-once"])
-        )
-        return
     config = checked_config(settings["config"], [part for part in settings["set"].split(";") if part.strip()])
     job = prepare(config, Path(settings["out"] or fresh_folder(Path.home() / "fedcouple-runs", config)))
     simulate(grid, job)
-    logger.info("Accuracy %.4f. The run is in %s", RunFolder(job.out).summary()["accuracy"], job.out)
+    logger.info("The run is in %s", job.out)
     from fedcouple.report.page import closing_report  # loads Matplotlib, which a list of jobs never needs
 
     closing_report(job.out)
@@ -44,28 +38,33 @@ def simulate(grid: Grid, job: Job) -> None:
     run_job(grid, job, SimulatedClients(grid, scenario), scenario)
 
 
-def run_jobs(grid: Grid, jobs: list[Job], at_once: int) -> None:
+def run_after(job: Job, grid: Grid, origin_failure: str | None) -> str | None:
+    """Runs a job, unless the one that it starts from failed. Gives the cause of a failure, and records it."""
+    if origin_failure:
+        mark(RunFolder(job.out), "failed", error=f"The rounds that it starts from failed: {origin_failure}")
+        return origin_failure
+    try:
+        simulate(grid, job)
+    except Exception as error:
+        logger.exception("%s failed", job.out)
+        return str(error) or type(error).__name__
+    return None
+
+
+def run_jobs(grid: Grid | Callable[[Job], Grid], jobs: list[Job], at_once: int) -> None:
     """Run each job after the one that it starts from, which must come earlier in the list.
 
     A job that fails says so in its folder, and costs only the jobs that start from it.
     """
-    started: dict[str, Future[None]] = {}
+    started: dict[Path | None, Future[str | None]] = {}
 
-    def run(job: Job) -> None:
-        folder = RunFolder(job.out)
-        origin = started.get(folder.about.get("origin", {}).get("path", ""))
-        if origin and (error := origin.exception()):
-            mark(folder, "failed", error=f"The rounds that it starts from failed: {error}")
-            raise FedcoupleError(str(error))
-        try:
-            simulate(grid, job)
-        except Exception:
-            logger.exception("%s failed", job.out)
-            raise
+    def run(job: Job) -> str | None:
+        origin = started.get(RunFolder(job.out).origin)
+        return run_after(job, grid if isinstance(grid, Grid) else grid(job), origin and origin.result())
 
     with ThreadPoolExecutor(at_once) as pool:
         for job in jobs:
-            started[str(job.out)] = pool.submit(run, job)
-    failures = [error for future in started.values() if (error := future.exception())]
-    if failures and len(failures) == len(jobs):
-        raise FedcoupleError(str(failures[0]))
+            started[job.out] = pool.submit(run, job)
+    failures = [future.result() for future in started.values()]
+    if failures and all(failures):
+        raise FedcoupleError(failures[0])

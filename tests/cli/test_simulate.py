@@ -111,7 +111,8 @@ def test_rays_own_error_is_shown_and_recorded(tmp_path):
     done = fedcouple("simulate", "digits", "--out", tmp_path, RAY_OVERRIDE_RESOURCES="{")
     summary = RunFolder(tmp_path).summary()
     assert (done.returncode, summary["status"]) == (1, "failed")
-    assert "the Ray engine stopped with json.decoder.JSONDecodeError" in summary["error"]
+    assert summary["error"].startswith("The Ray engine stopped")
+    assert "json.decoder.JSONDecodeError" in summary["error"]
     assert summary["error"] in done.stderr
 
 
@@ -142,6 +143,7 @@ def test_flwr_run_works_from_the_clone(demo, tmp_path):
         ]
         subprocess.run(command, cwd=REPOSITORY, env=offline_environment(supervisor.home), check=True)
     assert RunFolder(tmp_path).summary()["recall"] == RunFolder(demo[0] / "defended").rounds()[2]["recall"]
+    assert (tmp_path / "report.html").is_file()
 
 
 def test_an_existing_two_node_ray_cluster_does_the_training(demo, tmp_path):

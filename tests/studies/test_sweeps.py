@@ -1,6 +1,8 @@
 import collections
 import csv
 import statistics
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,7 +28,8 @@ grid.attack.malicious = [0.0, 0.2, 0.4]
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    monkeypatch.setattr(studies, "simulate", lambda jobs, on_progress: run_all(jobs))
+    in_process = SimpleNamespace(run=lambda jobs, on_progress: run_all(jobs))
+    monkeypatch.setattr(studies, "simulator", lambda configs: nullcontext(in_process))
 
     def make(text, *overrides):
         (tmp_path / "sweep.toml").write_text(text)

@@ -1,0 +1,106 @@
+"""What the engine's processes do. Each function imports what it needs, since the driver may need none."""
+
+import contextlib
+import gc
+import logging
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from flwr.app import Message
+
+    from fedcouple.server.direct_grid import Deliver
+    from fedcouple.server.jobs import Job
+
+
+class Surveyed(NamedTuple):
+    out: Path
+    origin: Path | None  # the job of the same list that it starts from
+    is_light: bool  # whether a round's clients are one cohort, which a second core cannot help
+
+
+def load() -> None:
+    """Imports both apps, once in a process."""
+    if "fedcouple.client.app" in sys.modules:
+        return
+    gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
+    from flwr.supercore.task_identity import TaskIdentity
+
+    import fedcouple.client.app
+    import fedcouple.server.app  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1  # no message can be made without
+    logging.getLogger("flwr").setLevel(logging.ERROR)  # the command reads the run folders instead
+
+
+def _cohort(job: "Job") -> int:
+    from fedcouple.client.app import batching
+    from fedcouple.server.clients import client_settings
+
+    with contextlib.suppress(Exception):  # the job then meets the cause itself, and records it
+        if chosen := batching(client_settings(job.config)):
+            return chosen.clients
+    return 1
+
+
+def survey(outs: list[Path]) -> list[Surveyed]:
+    load()
+    from fedcouple.runs.folder import RunFolder
+    from fedcouple.server.jobs import Job
+
+    listed, found, all_light = set(outs), [], True
+    for out in outs:
+        job, origin = Job.read(out), RunFolder(out).origin
+        all_light = all_light and job.config.federation.per_round <= _cohort(job)
+        found.append(Surveyed(out, origin if origin in listed else None, all_light))
+    return found
+
+
+def answer(messages: "list[Message]") -> "list[Message]":
+    load()
+    from fedcouple.client import app
+
+    return app.answer(messages)
+
+
+def play(out: Path, origin_failure: str | None = None) -> str | None:
+    """Runs a whole federation in this process, and gives the cause if it fails."""
+    load()
+    from fedcouple.server.app import run_after
+    from fedcouple.server.direct_grid import DirectGrid
+    from fedcouple.server.jobs import Job
+
+    job = Job.read(out)
+    with ThreadPoolExecutor(1) as clients:  # a thread, so that the deadline holds
+        deliver = partial(clients.submit, answer)
+        grid = DirectGrid(job.config.federation.clients, deliver, _cohort(job), in_process=True)
+        return run_after(job, grid, origin_failure)
+
+
+def serve(outs: list[Path], deliver: "Deliver", workers: int) -> None:
+    """Runs the jobs' ServerApps in this process, as many at once as keep `workers` busy."""
+    load()
+    from fedcouple.server.app import run_jobs
+    from fedcouple.server.direct_grid import DirectGrid
+    from fedcouple.server.jobs import Job
+
+    jobs = [Job.read(out) for out in outs]
+    cohorts = {job.out: _cohort(job) for job in jobs}
+    tasks = max(-(-job.config.federation.per_round // cohorts[job.out]) for job in jobs)
+    at_once = -(-workers // tasks) + 1  # one more than fills the workers, to cover the gaps between rounds
+    run_jobs(lambda job: DirectGrid(job.config.federation.clients, deliver, cohorts[job.out]), jobs, at_once)
+
+
+def record_crash(out: Path, error: BaseException) -> str:
+    from fedcouple.errors import FedcoupleError
+    from fedcouple.runs.writer import recording_failure
+
+    cause = f"Its worker stopped: {error}"
+    with contextlib.suppress(FedcoupleError), recording_failure(out):
+        raise FedcoupleError(cause)
+    return cause
