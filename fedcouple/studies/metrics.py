@@ -11,9 +11,11 @@ from fedcouple.config import Attack, Config, Strategy
 from fedcouple.coupling.spectral import split
 from fedcouple.defence.rules.base import shares
 from fedcouple.defence.weights import WeightBound
+from fedcouple.errors import SettingsError
 from fedcouple.runs.folder import Line, RunFolder
 from fedcouple.runs.lines import detection
-from fedcouple.scenario.truth import FLIP, Scenario
+from fedcouple.scenario.attacks import goal_of
+from fedcouple.scenario.truth import Scenario
 from fedcouple.server.ground_truth import GroundTruth
 from fedcouple.studies.window import Window
 from fedcouple.tasks.loading import shared_task
@@ -63,7 +65,8 @@ class Measured:
 
     @cached_property
     def victims(self) -> list[int]:
-        return [shared_task(self.config.data).schema.class_index(ref) for ref in self.config.attack.source]
+        schema = shared_task(self.config.data).schema
+        return [schema.class_index(ref) for ref in self.config.attack.source if schema.task != "regression"]
 
     @cached_property
     def detection(self) -> dict[str, Any]:
@@ -71,6 +74,9 @@ class Measured:
 
     def score(self, key: str) -> float | None:
         return _mean(line.get(key) for line in self.lines[-self.last_rounds :])
+
+    def task_metric(self, name: str) -> float | None:
+        return _mean(line.get("metrics", {}).get(name) for line in self.lines[-self.last_rounds :])
 
     def by_class(self, key: str, classes: Iterable[int]) -> list[float | None]:
         last = [line[key] for line in self.lines[-self.last_rounds :] if line.get(key)]
@@ -82,7 +88,7 @@ class Measured:
 
     def recall_lost(self) -> float | None:
         """With several flips, the worst victim's."""
-        if self.reference is None or self.config.attack.name != FLIP:
+        if self.reference is None or goal_of(self.config.attack) != "flip":
             return None
         both = (run.by_class("recall", self.victims) for run in (self.reference, self))
         losses = [
@@ -156,3 +162,12 @@ METRICS = {
         ".2f",
     ),
 }
+
+
+def metric_named(name: str) -> Metric:
+    """One of METRICS, or for `metrics.KEY` that score of the task's or the user's own."""
+    if (key := name.removeprefix("metrics.")) != name:
+        return Metric(key, lambda run: run.task_metric(key), ".4g")
+    if name not in METRICS:
+        raise SettingsError([f"metrics: {name!r} is not one of {', '.join(METRICS)}, or metrics.KEY"])
+    return METRICS[name]

@@ -26,7 +26,7 @@ _WITHOUT_EFFECT: dict[str, bool | set[str]] = {
     "data": {"path", "test_path"},
     "federation": {"rounds", "evaluate_from", "deadline"},
 }
-_MAY_NAME_CODE = (".name", ".aggregator", ".optimizer", ".loss")
+_MAY_NAME_CODE = (".name", ".aggregator", ".optimizer", ".loss", ".metrics", ".transform")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Branch:
     def key(self) -> str:
         config, schema = self.config, shared_task(self.config.data).schema
         settings = config.model_dump(exclude=_WITHOUT_EFFECT)
-        for side in ("source", "target"):
+        for side in ("source", "target") if schema.task != "regression" else ():
             settings["attack"][side] = [schema.class_index(ref) for ref in settings["attack"][side]]
         own_code = [
             plugin_hash(value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from fedcouple.config import Config, Count, Section
 from fedcouple.errors import SettingsError
@@ -22,9 +22,17 @@ from fedcouple.settings import (
     read_source,
     read_toml,
 )
+from fedcouple.studies.ranges import Ranges
 
 MAX_CELLS = 10_000
-Seeds = Annotated[list[int], Field(min_length=1)]
+_TOO_MANY = f"the sweep has more than the limit of {MAX_CELLS:,} cells"
+
+
+def _counted(seeds: Any) -> Any:
+    return list(range(min(seeds, MAX_CELLS + 1))) if type(seeds) is int else seeds
+
+
+Seeds = Annotated[list[int], BeforeValidator(_counted), Field(min_length=1)]
 
 
 class Level(Section):
@@ -52,6 +60,7 @@ class SweepFile(Section):
     window: Count = 5  # rounds, for the metrics and pictures of clusters
     scatter: bool = False
     settings: dict[str, Any] = {}
+    random: dict[str, Any] = {}
     grid: dict[str, Any] = {}
     rows: list[Level] = []
     columns: list[Level] = []
@@ -64,12 +73,19 @@ class Cell:
     config: Config
     window: int
     published: Mapping[str, float]
+    drawn: Flat  # the settings that came from ranges
 
 
 @dataclass(frozen=True)
 class Sweep:
     file: SweepFile
     cells: list[Cell]
+
+
+def parse_data_paths(entries: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The paths by name of `--data NAME=PATH`, and what is wrong with them."""
+    places = dict(entry.partition("=")[::2] for entry in entries)
+    return places, [f"--data {name}: write NAME=PATH" for name, place in places.items() if not place]
 
 
 def read_sweep(
@@ -85,34 +101,40 @@ def read_sweep(
     except ValidationError as error:
         raise SettingsError(describe_error(detail) for detail in error.errors()) from None
     changes, problems = parse_overrides(overrides)
-    places = dict(entry.partition("=")[::2] for entry in data_paths)
-    problems += [f"--data {name}: write NAME=PATH" for name, place in places.items() if not place]
-    axes = _axes(file)
+    places, malformed = parse_data_paths(data_paths)
+    problems += malformed
+    axes, ranges = _axes(file), Ranges(flatten(file.random))
     if math.prod(map(len, axes)) * len(file.seeds or [0]) > MAX_CELLS:
-        raise SettingsError([f"the sweep has more than the limit of {MAX_CELLS:,} cells"])
+        raise SettingsError([_TOO_MANY])
 
-    cells = []
+    cells: list[Cell] = []
+    found: dict[str, str] = {}  # each problem, as it was first met
     for levels in itertools.product(*axes):
         *row_levels, column = levels
         row = ", ".join(level.label for level in row_levels)
         skipped = any(column.label in level.skip for level in row_levels)
         if skipped or not wanted.search(f"{row} / {column.label}"):
             continue
-        flat = _settings(file, levels, path.parent)
-        if place := places.get(flat.get("data.name", "")):
-            flat |= anchored({"data.path": place}, Path())
+        shared, own = _settings(file, levels, path.parent)
         at = axes[-1].index(column)
         published = {m: v[at] for level in row_levels for m, v in level.published.items() if at < len(v)}
-        seeds = (
-            [changes["seed"]] if "seed" in changes else _last("seeds", file, levels) or [flat.get("seed", 0)]
-        )
-        for seed in seeds:
+        seeds = _last("seeds", file, levels) or [(shared | own).get("seed", 0)]
+        if len(cells) + len(seeds) > MAX_CELLS:
+            raise SettingsError([_TOO_MANY])
+        for seed in [changes["seed"]] if "seed" in changes else seeds:
+            drawn = ranges.draw(seed) if type(seed) is int and seed >= 0 else {}
+            drawn = {key: value for key, value in drawn.items() if key not in own | changes}
+            flat = shared | anchored(drawn, path.parent) | own
+            if place := places.get(flat.get("data.name", "")):
+                flat |= anchored({"data.path": place}, Path())
             try:
                 config = checked(_resolved(flat | changes | {"seed": seed}))
             except SettingsError as error:
-                problems += [problem for problem in error.problems if problem not in problems]
+                for problem in error.problems:
+                    found.setdefault(problem, f"{problem} (seed {seed} drew {drawn})" if drawn else problem)
                 continue
-            cells.append(Cell(row, column.label, config, _last("window", file, levels), published))
+            cells.append(Cell(row, column.label, config, _last("window", file, levels), published, drawn))
+    problems += found.values()
     if problems or not cells:
         raise SettingsError(problems or ["no cell is left to run"])
     return Sweep(file, cells)
@@ -152,9 +174,9 @@ def _last(key: str, file: SweepFile, levels: Sequence[Level]) -> Any:
     return next((value for source in (*levels, file) if (value := getattr(source, key))), None)
 
 
-def _settings(file: SweepFile, levels: Sequence[Level], folder: Path) -> Flat:
-    base = _last("base", file, levels)
-    flat = read_source(base, folder) if base else {}
-    for settings in (file.settings, *(level.model_extra or {} for level in levels)):
-        flat |= anchored(flatten(settings), folder)
-    return flat
+def _settings(file: SweepFile, levels: Sequence[Level], folder: Path) -> tuple[Flat, Flat]:
+    """Those that draws replace, and the cell's own, which replace draws."""
+    base, own = _last("base", file, levels), Flat()
+    for level in levels:
+        own |= anchored(flatten(level.model_extra or {}), folder)
+    return (read_source(base, folder) if base else {}) | anchored(flatten(file.settings), folder), own

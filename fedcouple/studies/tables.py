@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcouple.studies.metrics import METRICS
+from fedcouple.studies.metrics import metric_named
 from fedcouple.studies.study import Result
 
 
@@ -39,10 +39,10 @@ class Table:
 
     @property
     def title(self) -> str:
-        return METRICS[self.metric].title
+        return metric_named(self.metric).title
 
     def text(self, row: str, column: str) -> str:
-        entry, form = self.entries.get((row, column)), METRICS[self.metric].format
+        entry, form = self.entries.get((row, column)), metric_named(self.metric).format
         if entry is None:
             return ""
         parts = ["–" if entry.mean is None else f"{entry.mean:z{form}}"]
@@ -102,7 +102,7 @@ def markdown_table(grid: Sequence[Sequence[str]]) -> str:
 def write_markdown(path: Path, title: str, caption: str, tables: Sequence[Table]) -> None:
     blocks = [f"# {_as_markdown(title)}", _as_markdown(caption)]
     for table in tables:
-        blocks += [f"## {table.title}", markdown_table(table.grid())]
+        blocks += [f"## {_as_markdown(table.title)}", markdown_table(table.grid())]
     path.write_text("\n\n".join(block for block in blocks if block) + "\n", encoding="utf-8")
 
 
@@ -125,15 +125,17 @@ def write_summary_csv(path: Path, tables: Sequence[Table]) -> None:
 
 
 def write_cells_csv(path: Path, results: Sequence[Result], metrics: Sequence[str]) -> None:
+    drawn = list(dict.fromkeys(key for r in results for key in r.cell.drawn))
     rows = [
         [
             r.cell.row,
             r.cell.column,
             r.cell.config.seed,
+            *(r.cell.drawn.get(key) for key in drawn),
             *(r.values.get(m) for m in metrics),
             r.error,
             str(r.folder),
         ]
         for r in results
     ]
-    write_csv(path, [["row", "column", "seed", *metrics, "error", "run"], *rows])
+    write_csv(path, [["row", "column", "seed", *drawn, *metrics, "error", "run"], *rows])
