@@ -12,7 +12,7 @@ test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 15
 
 # The strategies alone, in an environment without torch and Ray.
-test-drop-in:
+test-drop-in: | $(VENV)
 	$(PYTHON) -m venv --clear $(VENV)/drop-in
 	$(VENV)/drop-in/bin/pip install --quiet ./drop-in
 	FLWR_TELEMETRY_ENABLED=0 $(VENV)/drop-in/bin/python -I tests/strategies/light_install.py
@@ -25,7 +25,10 @@ lint: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(VENV):
+	mkdir -p $@
+
+$(VENV)/installed: pyproject.toml | $(VENV)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
