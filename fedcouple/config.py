@@ -80,6 +80,7 @@ class Data(Section):
     detect: bool = True  # false: a CSV's other columns are plain numbers, or else categories as spelled
     gaps: Texts = []  # further ways in which a CSV says that a value is missing
     date_order: Literal["dmy", "mdy", "ymd"] | None = None  # where a CSV's dates leave that open
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None  # a CSV's, where it is not found
     decimal: Literal[".", ","] | None = None  # a CSV's decimal mark, where its numbers leave that open
     partition: Literal["iid", "dirichlet", "missing-class"] = "iid"
     concentration: Positive = 0.5

@@ -1,6 +1,7 @@
 """The cells of one column of a table, as numbers, dates or category names."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -31,17 +32,39 @@ def mostly_numbers(texts: np.ndarray, data: Data) -> bool:
     return 2 * sum(bool(numerals.readings(text)) for text in sample) >= len(sample)
 
 
+def _measurements(texts: np.ndarray) -> np.ndarray | None:
+    """The values, if most of them differ and each is a number with nothing around it."""
+    sample = texts[:: len(texts) // _SAMPLE + 1]
+    if 2 * len(set(sample)) > len(sample) > _SAMPLE / 2:
+        with suppress(ValueError):
+            values = texts.astype(np.float64)
+            if np.isfinite(values).all() and "_" not in "".join(texts.tolist()):  # NumPy takes 2026_01
+                return values
+    return None
+
+
 class Cells:
-    """Each different text is read once."""
+    """Each different text is read once. `numeric` is false where the column is known not to be numbers."""
 
     def __init__(
-        self, name: str, texts: np.ndarray, place: Place, data: Data, mark: str, declared: Kind | None
+        self,
+        name: str,
+        texts: np.ndarray,
+        place: Place,
+        data: Data,
+        mark: str,
+        declared: Kind | None,
+        numeric: bool,
     ) -> None:
         self.name, self.place, self.data = name, place, data
         self.mark = mark  # the file's decimal mark
         self.declared = declared  # the kind that the settings give the column
         self._values: dict[tuple[Kind, str], np.ndarray] = {}
-        self.codes, self.texts = pd.factorize(texts.astype(object))
+        self._plain = _measurements(texts) if numeric and mark == "." else None
+        if self._plain is None:
+            self.codes, self.texts = pd.factorize(texts.astype(object))
+        else:  # finding the equal ones would take longer than reading them all
+            self.codes, self.texts = np.arange(len(texts)), texts
         self.counts = np.bincount(self.codes)
 
     def place_of(self, text: int) -> str:
@@ -62,7 +85,7 @@ class Cells:
 
     def _numbers(self, unit: str) -> np.ndarray:
         mark = self.mark
-        values = numerals.parse(self.texts, mark, unit)
+        values = numerals.parse(self.texts, mark, unit) if self._plain is None or unit else self._plain
 
         def fault(text: str) -> str:
             if set(numerals.readings(text)) == set(".,") - {mark}:

@@ -4,8 +4,6 @@ import re
 from collections import Counter
 
 import numpy as np
-from sklearn.impute import SimpleImputer
-from sklearn.preprocessing import OneHotEncoder
 
 from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import classes, dates, limits, numerals
@@ -53,6 +51,8 @@ def encode(cells: Cells, column: Column) -> tuple[np.ndarray, str]:
     gaps = np.isnan(values)
     how = f"{column.kind}s" + (f" in {column.unit}" if column.unit else "")
     if gaps.any():
+        from sklearn.impute import SimpleImputer  # takes longer to import than most tables do to read
+
         imputer = SimpleImputer(strategy="constant", fill_value=column.fill, keep_empty_features=True)
         values = imputer.fit_transform(values)
         how += f", {counted(gaps.sum(), 'gap')} filled with the median" + " and flagged" * column.flagged
@@ -109,6 +109,8 @@ def _categories(cells: Cells, as_spelled: bool) -> tuple[str, ...]:
 
 def _one_hot(cells: Cells, column: Column) -> tuple[np.ndarray, str]:
     """A value outside the categories sets none of their features."""
+    from sklearn.preprocessing import OneHotEncoder
+
     count = len(column.categories)
     found = classes.lookup(cells.texts.tolist(), column.categories)
     strange = [at for at in np.flatnonzero(found < 0).tolist() if not is_gap(cells.texts[at], cells.data)]

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -14,7 +15,8 @@ from fedcouple.errors import FedcoupleError
 from fedcouple.tasks import limits
 from fedcouple.tasks.task import listed, plain
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;|,"  # where several fit, a comma is the likeliest to be part of a value
+_SNIFFED_LINES, _SNIFFED_CHARACTERS = 10, 4096  # csv.Sniffer takes quadratic time over quotes
 _TITLE_LINES = 20  # how far down the header may be
 _SPARE_COLUMNS = 100  # how far a row may run past the header before pandas refuses it
 _CHUNK_CELLS = 2**18  # held as Python strings at a time
@@ -29,12 +31,12 @@ class Sheet:
     lines: np.ndarray  # the line that each row starts on
 
 
-def read_sheet(file: Path, label: str) -> Sheet:
+def read_sheet(file: Path, label: str, separator: str | None) -> Sheet:
     """The rows under the header, without blank ones and repeats of the header."""
     limits.within(limits.MAX_CSV_BYTES, file.stat().st_size, "bytes", file)
     try:
         with file.open(encoding="utf-8-sig") as text:
-            first, separator, header = _find_header(file, text, label)
+            first, separator, header = _find_header(file, text, label, separator)
             # The cells that each line would have if quotes meant nothing. The header's line is the first.
             widths = np.fromiter((line.count(separator) + 1 for line in _from_line(text, first)), np.int32)
             width = min(int(widths.max()), len(header) + _SPARE_COLUMNS)
@@ -59,33 +61,34 @@ def read_sheet(file: Path, label: str) -> Sheet:
     return Sheet(separator, header, cells[rows, : len(header)], sheet.lines[rows])
 
 
-def _find_header(file: Path, text: TextIO, label: str) -> tuple[int, str, list[str]]:
-    """The first line that names the label column, and the separator under which it does.
-
-    `csv.Sniffer`, which pandas would use, is misled by a title and by decimal commas.
-    """
-    widest: list[str] = []
-    for number, line in enumerate(itertools.islice(text, _TITLE_LINES), 1):
+def _find_header(file: Path, text: TextIO, label: str, given: str | None) -> tuple[int, str, list[str]]:
+    """The number, the separator and the names of the first line that names the label column."""
+    lines, widest = list(itertools.islice(text, _TITLE_LINES + _SNIFFED_LINES)), list[str]()
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    for at, line in enumerate(lines[:_TITLE_LINES]):
         if "\0" in line[:4]:
             raise FedcoupleError(f'{file}: not UTF-8 text (it has zero bytes); save it as "CSV UTF-8"')
-        splits = {separator: _split(line, separator) for separator in _SEPARATORS}
-        for separator, names in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if sum(map(bool, names)) > 1 and plain(label) in map(plain, names):
-                return number, separator, names
-            widest = max(widest, names, key=len)
-    if not widest:
+        # Rows settle what a header leaves open, unless they are uneven.
+        for sample in (
+            "".join(lines[at : at + _SNIFFED_LINES])[:_SNIFFED_CHARACTERS],
+            line[:_SNIFFED_CHARACTERS],
+        ):
+            with suppress(csv.Error):
+                separator = given or sniffer.sniff(sample, _SEPARATORS).delimiter
+                names = [
+                    name.strip()
+                    for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                ]
+                if sum(map(bool, names)) > 1 and plain(label) in map(plain, names):
+                    return at + 1, separator, names
+                widest = max(widest, names, key=len)
+    if not "".join(lines).strip():
         raise FedcoupleError(f"{file}: the file is empty")
     raise FedcoupleError(
-        f"{file}: no header names the column {label!r}; set data.label to the column that holds the classes. "
-        f"The columns seem to be {listed(repr(name[:40]) for name in widest)}"
+        f"{file}: no header names the column {label!r}; set data.label, or else data.separator. "
+        f"The columns seem to be {listed(repr(name[:40]) for name in widest or lines[:1])}"
     )
-
-
-def _split(line: str, separator: str) -> list[str]:
-    try:
-        return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:  # a long line is one oversized field under the wrong separator
-        return []
 
 
 def _from_line(text: TextIO, number: int) -> TextIO:

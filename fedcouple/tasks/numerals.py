@@ -40,7 +40,11 @@ def parse(texts: np.ndarray, mark: str, unit: str = "") -> np.ndarray:
     units = (unit,) if unit == "%" else (unit, "")  # beside 50%, a bare 0.5 could be either
     values = np.full(len(texts), np.nan)
     if "" in units:
-        pointed = texts if mark == "." else [text.translate(_SWAP_MARKS) for text in texts]
+        pointed = (
+            texts.astype(object, copy=False)
+            if mark == "."
+            else [text.translate(_SWAP_MARKS) for text in texts]
+        )
         values[:] = pd.to_numeric(pointed, errors="coerce")
     for at in np.flatnonzero(np.isnan(values)):
         if (number := read(texts[at], mark)) and number[1] in units:

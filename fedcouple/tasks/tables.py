@@ -38,7 +38,7 @@ class Table:
         self._label, self._data = self._labels[0], data
         if data.task in ONE_LABEL and len(self._labels) > 1:
             raise FedcoupleError('several columns in data.label need data.task "multi-label" or "regression"')
-        self._sheet = read_sheet(file, self._label)
+        self._sheet = read_sheet(file, self._label, data.separator)
         self._header = Vocabulary(self._sheet.header)
         for name, count in Counter(filter(None, self._sheet.header)).items():
             if count > 1:
@@ -111,7 +111,7 @@ class Table:
         blocks = [
             self._encoded.pop(column)
             if column in self._encoded
-            else self._encode(self._cells(column.name), column)
+            else self._encode(self._cells(column.name, column.kind), column)
             for column in schema.columns
         ]
         return Examples(np.hstack(blocks), labels)
@@ -142,9 +142,10 @@ class Table:
     def _column(self, name: str) -> np.ndarray:
         return self._sheet.cells[:, self._position(name)]
 
-    def _cells(self, name: str) -> Cells:
+    def _cells(self, name: str, kind: Kind | None = None) -> Cells:
         place, declared = partial(self._place, name), self._declared.get(plain(name))
-        return Cells(name, self._column(name), place, self._data, self._mark, declared)
+        numeric = (kind or declared or "number") == "number"
+        return Cells(name, self._column(name), place, self._data, self._mark, declared, numeric)
 
     def _drop_unlabelled_rows(self) -> None:
         as_spelled = not self._data.detect or self._declared.get(plain(self._label)) == "category"
@@ -190,11 +191,9 @@ class Table:
         doubt = None
         for name in (name for name in self._sheet.header if plain(name) not in skipped):
             column = self._column(name)
-            marked = (np.strings.find(column, ".") >= 0) | (np.strings.find(column, ",") >= 0)
-            if not marked.any() or not mostly_numbers(column, self._data):
+            if not mostly_numbers(column, self._data):
                 continue
-            for row in np.flatnonzero(marked).tolist():
-                text = column[row]
+            for row, text in ((row, text) for row, text in enumerate(column) if "." in text or "," in text):
                 readings = numerals.readings(text)
                 if len(readings) == 1:
                     proofs.setdefault(min(readings), f"{self._place(name, row)} has {text!r}")

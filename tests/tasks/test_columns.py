@@ -83,6 +83,13 @@ def test_time_stamps_keep_their_differences(read, cells):
     assert values / values[1] == pytest.approx(range(60), rel=1e-5)
 
 
+def test_a_long_column_of_measurements_is_read_like_a_short_one(read):
+    values = [row / 8 for row in range(400)]
+    assert read([-999, *values], gaps=-999)[1] == [[value] for value in (399 / 16, *values)]
+    with pytest.raises(FedcoupleError, match="line 3, column 'c': '1_5' is not a number"):
+        read([0, "1_5", *values])
+
+
 def test_numbers_that_float32_holds_are_left_as_they_are(read):
     assert read([2025, 2026])[1] == [[2025], [2026]]
 

@@ -82,6 +82,20 @@ def test_other_encodings_are_refused(csv, encoding):
         load_task(csv(CLEAN, encoding=encoding))
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "name"),
+    [
+        ("dose, mg;label\n1,5;a\n2,5;b\n", {}, "dose, mg"),
+        ("dose; mg,label\n1.5,a\n2.5,b\n", {}, "dose; mg"),
+        ('"dose, mg"\t"label"\n1.5\ta\n\n2.5\tb\n', {}, "dose, mg"),
+        ("dose:label\n1.5:a\n2.5:b\n", {"separator": ":"}, "dose"),
+    ],
+)
+def test_a_name_may_hold_another_separator(csv, rows, text, options, name):
+    task = load_task(csv(text, **options))
+    assert (task.schema.columns[0].name, rows(task.train, task.test)) == (name, [(0, [1.5]), (1, [2.5])])
+
+
 def test_an_ambiguous_number_needs_the_decimal_setting(csv, rows, data):
     path = csv("dose;label\n1,250;a\n1,250;a\n7;b\n7;b\n").path
     with pytest.raises(FedcoupleError, match=r"line 2.*could be 1250 or 1\.25; set data\.decimal"):
