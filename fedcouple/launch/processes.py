@@ -47,6 +47,8 @@ def offline_environment(home: Path) -> dict[str, str]:
         **OFFLINE,
         CACHE_VARIABLE: str(cache_folder()),
         "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME")
+        or str(Path.home() / ".cache"),  # pretrained models
         "FLWR_HOME": str(home / "flwr"),
         "RAY_TMPDIR": str(home),
         "TMPDIR": str(home),  # so that what a killed process leaves goes with the folder

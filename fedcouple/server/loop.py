@@ -116,6 +116,8 @@ class _Run:
         absent = self.truth.absent(number) if self.truth else ()
         self.grid.left_out = {*federation.exclude, *absent, *strategy.banned}
         instructions = strategy.configure_train(number, to_record(self.model), ConfigRecord(), self.grid)
+        if self.imported:  # Flower's strategies shuffle them without a seed, and sum replies in that order
+            instructions = sorted(instructions, key=lambda instruction: instruction.metadata.dst_node_id)
         instructions = self.relay.brief(self.grid, instructions, number)
         replies = self.grid.send_and_receive(instructions, timeout=federation.deadline)
         self.relay.debrief(replies)

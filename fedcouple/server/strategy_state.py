@@ -40,7 +40,7 @@ def _encoded(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return ["array" if kind is np.ndarray else "scalar", np.asarray(value)]
-    if kind is torch.Tensor and value.dtype != torch.bfloat16:
+    if kind in (torch.Tensor, torch.nn.Parameter) and value.dtype != torch.bfloat16:
         return ["tensor", value.numpy(force=True), str(value.device)]
     if kind is ArrayRecord:
         return ["ArrayRecord", from_record(value)]
@@ -142,7 +142,11 @@ class StrategyState:
             elif _saves_itself(part):
                 part.load_state_dict(_decoded(saved))  # type: ignore[union-attr]
             elif owner in self._parts:
-                vars(self._parts[owner])[name] = _decoded(saved)
+                attributes, value = vars(self._parts[owner]), _decoded(saved)
+                if isinstance(attributes.get(name), torch.nn.Parameter):  # an optimiser may hold it too
+                    attributes[name].data = value
+                else:
+                    attributes[name] = value
 
     def notices(self) -> list[str]:
         return [

@@ -1,5 +1,6 @@
 """Local training of several clients as one model, whose weights have a first axis for the client."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -94,19 +95,22 @@ class Mapped:
     pads = False
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
-        self._model, self._loss, self.device = model, loss, next(model.parameters()).device
+        # A copy, because `functional_call` can leave its tensors in a layer that has two names.
+        self._model, self._loss, self.device = copy.deepcopy(model), loss, next(model.parameters()).device
 
     def load(self, arrays: Arrays, clients: int) -> list[Tensor]:
-        own, copies = self._model.train().state_dict(keep_vars=True), dict[int, Tensor]()
-        for name, array in arrays.items():  # by identity, so that tied weights stay tied
-            copies[id(own[name])] = _repeated(array, clients, self.device)
-            copies[id(own[name])].requires_grad_(own[name].requires_grad)
-        self._state = {name: copies[id(own[name])] for name in arrays}
-        self._parameters = [tensor for tensor in copies.values() if tensor.requires_grad]
+        own, first = self._model.train().state_dict(keep_vars=True), dict[int, str]()
+        names = {name: first.setdefault(id(own[name]), name) for name in arrays}  # tied weights have several
+        self._copies = {
+            name: _repeated(arrays[name], clients, self.device).requires_grad_(own[name].requires_grad)
+            for name in first.values()
+        }
+        self._state = {name: self._copies[usual] for name, usual in names.items()}
+        self._parameters = [tensor for tensor in self._copies.values() if tensor.requires_grad]
         return [parameter.detach() for parameter in self._parameters]
 
     def gradients(self, batch: Batch) -> tuple[Sequence[Tensor], Tensor]:
-        outputs = torch.vmap(partial(functional_call, self._model))(self._state, batch.inputs)
+        outputs = torch.vmap(partial(functional_call, self._model))(self._copies, batch.inputs)
         return _gradients(self._loss, batch, outputs, self._parameters)
 
     def state(self) -> dict[str, Tensor]:
