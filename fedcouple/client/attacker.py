@@ -6,8 +6,9 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedcouple.client.attacks import Coalition, Trained, build_attack
-from fedcouple.client.attacks.disguises import blind_head, honest_head
-from fedcouple.client.attacks.vectors import blend, scaled
+from fedcouple.client.attacks.disguises import disguised
+from fedcouple.client.attacks.evasion import COPY, Evasion
+from fedcouple.client.attacks.vectors import scaled
 from fedcouple.config import Training
 from fedcouple.defence.layout import Arrays
 from fedcouple.scenario.attacks import options_of
@@ -42,22 +43,29 @@ class Attacker:
         if not attacks_in(client.config.attack, client.config.seed, client.index, number):
             return client.fit(arrays, client.examples, number, training)
         coalition = Coalition(client, arrays, number, training, self._seated, self._memory)
-        trained = self._poisoned(coalition)
+        trained = self._sent(coalition)
         self._changed = coalition.changed_memory()
         self._memory = self._memory | self._changed
         return trained.applied_to(arrays), trained.loss
 
+    def _sent(self, coalition: Coalition) -> Trained:
+        options = self._options
+        strength = min((coalition.round - self.client.config.attack.start + 1) / options.ramp, 1)
+        if not options.evade:
+            return disguised(coalition, options, self._poisoned(coalition), strength)
+
+        def plan() -> tuple[dict[int, Trained], dict[int, Arrays]]:
+            views = {index: coalition.as_member(index) for index in coalition.seated}
+            poisoned = {index: self._poisoned(view) for index, view in views.items()}
+            sent, filter_ = Evasion(views, options).choose(poisoned, strength)
+            views[min(views)].memory[COPY] = filter_
+            return sent, {index: view.memory for index, view in views.items()}
+
+        sent, memories = coalition.shared("evasion", plan)
+        coalition.memory.update(memories[coalition.index])
+        return sent[coalition.index]
+
     def _poisoned(self, coalition: Coalition) -> Trained:
-        settings, options = self.client.config.attack, self._options
         self.attack.coalition = coalition
         trained = self.attack.craft()
-        update = scaled(trained.update, settings.scale)
-        strength = (coalition.round - settings.start + 1) / options.ramp
-        if options.disguise == "none" and strength >= 1:
-            return trained.sending(update)
-        honest, bound = coalition.honest, {"bound": options.bound} if options.bound else {}
-        if options.disguise == "honest-head":
-            update = honest_head(honest.update, update, coalition.head, **bound)
-        elif options.disguise == "blind-head":
-            update = blind_head(honest.update, update, coalition.head, coalition.model, **bound)
-        return honest.sending(blend(honest.update, update, min(strength, 1)))
+        return trained.sending(scaled(trained.update, self.client.config.attack.scale))

@@ -12,6 +12,7 @@ from fedcouple.scenario.truth import FLIP
 from fedcouple.settings import describe_error
 
 Goal = Literal["flip", "backdoor", "untargeted"]
+Decoupling = Literal["none", "split", "noise"]
 Part = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -24,6 +25,9 @@ class Options(Section):
     disguise: Literal["none", "honest-head", "blind-head"] = "none"
     bound: Positive | None = None  # the disguise's limit, in honest norms
     ramp: Count = 1  # the rounds over which the poison grows to full strength
+    decouple: Decoupling = "none"  # how the attackers keep their updates from looking alike
+    evade: bool = False  # whether they try their poison on a copy of the filter first
+    caution: Annotated[float, Field(gt=0, lt=1)] = 0.03  # that copy's false-alarm rate
 
 
 class FlipOptions(Options):
@@ -107,7 +111,11 @@ def only_relabels(attack: Attack) -> bool:
     if attack.name != FLIP or attack.scale != 1 or attack.freeze_output:
         return False
     options = options_of(attack)
-    return options.epochs is None and options.disguise != "honest-head"
+    return (
+        not (options.epochs or options.evade)
+        and options.disguise != "honest-head"
+        and options.decouple == "none"
+    )
 
 
 def options_of(attack: Attack) -> Options:
