@@ -9,8 +9,6 @@ from fedcouple.config import Attack, Config
 from fedcouple.seeds import stream
 
 FLIP = "label-flip"
-BACKDOORS = ("backdoor", "model-replacement")
-ATTACKS = (FLIP, "sign-flip", "random", *BACKDOORS)
 SEATED, MEMORY = "coalition", "memory"  # the records that a simulation passes among attackers
 
 

@@ -29,7 +29,7 @@ class Relay:
                 if node.node_id in asked and scenario.attacks(node.name, number)
             }
             seated = ConfigRecord({"indices": sorted(self._attackers.values())})
-            briefing = {SEATED: seated, MEMORY: to_record(self.memory)}
+            briefing = RecordDict({SEATED: seated, MEMORY: to_record(self.memory)})
             for node in self._attackers:
                 asked[node].content = RecordDict({**asked[node].content, **briefing})
         return list(asked.values())

@@ -64,7 +64,7 @@ class ConstrainAndScale(Backdoor):
         origin, weight = self.coalition.model, self.attack_options.task_weight
         moves = [p - p.new_tensor(origin[name]) for name, p in model.named_parameters() if name in origin]
         distance = torch.linalg.vector_norm(torch.cat([move.flatten() for move in moves]))
-        return weight * loss + (1 - weight) * distance  # type: ignore[no-any-return]
+        return weight * loss + (1 - weight) * distance
 
     def poison_update(self, update: Update, rng: np.random.Generator) -> Update:
         return scaled(update, self.config.federation.per_round / len(self.coalition.seated))

@@ -12,7 +12,7 @@ from fedcouple.config import Config
 from fedcouple.scenario.attacks import FlipOptions, Options, options_of
 from fedcouple.scenario.truth import share_of
 from fedcouple.seeds import stream
-from fedcouple.tasks.task import Examples, Schema
+from fedcouple.tasks.task import Examples, Schema, has_class
 
 
 class Attack:
@@ -51,9 +51,10 @@ class Attack:
 
     def craft(self) -> Trained:
         """The whole round. Scale, disguise and ramp are applied to its result."""
-        coalition, seed, options = self.coalition, self.config.seed, self.attack_options
-        examples = self.poison_data(coalition.examples, stream(seed, "poison data", coalition.index))
-        spares_head = self.settings.freeze_output or options.disguise == "honest-head"
+        coalition, config = self.coalition, self.coalition.config
+        options = options_of(config.attack)
+        examples = self.poison_data(coalition.examples, stream(config.seed, "poison data", coalition.index))
+        spares_head = config.attack.freeze_output or options.disguise == "honest-head"
         head = coalition.head if spares_head else None
         trained = coalition.train(
             examples,
@@ -69,7 +70,8 @@ class Attack:
         return None if getattr(type(self), hook) is getattr(Attack, hook) else getattr(self, hook)
 
     def _round_stream(self) -> np.random.Generator:
-        return stream(self.config.seed, "poison update", self.coalition.round, self.coalition.index)
+        coalition = self.coalition
+        return stream(coalition.config.seed, "poison update", coalition.round, coalition.index)
 
     def _portion_of(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(rows)[: share_of(self.settings.portion, len(rows))]
@@ -80,7 +82,15 @@ class LabelFlip(Attack):
 
     def poison_data(self, examples: Examples, rng: np.random.Generator) -> Examples:
         labels = examples.labels.copy()
-        for source, target in zip(self.settings.source, self.settings.target, strict=True):
-            rows = np.flatnonzero(examples.labels == self.schema.class_index(source))
-            labels[self._portion_of(rows, rng)] = self.schema.class_index(target)
+        if self.schema.task == "regression":  # it has no classes, so high and low change places
+            rows = self._portion_of(np.arange(len(labels)), rng)
+            labels[rows] = 2 * labels.mean(axis=0) - labels[rows]
+            return Examples(examples.inputs, labels)
+        for flip in zip(self.settings.source, self.settings.target, strict=True):
+            source, target = map(self.schema.class_index, flip)
+            rows = self._portion_of(np.flatnonzero(has_class(examples.labels, [source])), rng)
+            if self.schema.has_one_label:
+                labels[rows] = target
+            else:
+                labels[rows, source], labels[rows, target] = 0, 1
         return Examples(examples.inputs, labels)

@@ -77,7 +77,7 @@ class Coalition:
         memory: Arrays,
     ) -> None:
         self.client, self.model, self.round, self.training = client, model, number, training
-        self.seated, self._given = list(seated), memory
+        self.config, self.seated, self._given = client.config, list(seated), memory
         self.memory = {name: values.copy() for name, values in memory.items()}
 
     @property
@@ -90,7 +90,7 @@ class Coalition:
 
     @cached_property
     def _rows(self) -> dict[int, np.ndarray]:
-        return {} if self.client.deployed else _holdings(self.client.config.model_dump_json(by_alias=True))
+        return {} if self.client.deployed else _holdings(self.config.model_dump_json(by_alias=True))
 
     @property
     def members(self) -> list[int]:
@@ -110,8 +110,8 @@ class Coalition:
         """The round as an accomplice sees it, with its `examples` and its `honest` update."""
         client = self.client
         if index != self.index:
-            examples = shared_task(client.config.data).train.take(self._rows[index])
-            client = type(client)(client.config, client.schema, examples, index, False)
+            examples = shared_task(self.config.data).train.take(self._rows[index])
+            client = type(client)(self.config, client.schema, examples, index, False)
         view = Coalition(client, self.model, self.round, self.training, self.seated, self._given)
         view._results = self._results
         return view
@@ -120,13 +120,13 @@ class Coalition:
         """Computes once a round in each worker what is the same for every attacker. Do not change it."""
         if key not in self._results:
             self._results[key] = compute()
-        return self._results[key]  # type: ignore[no-any-return]
+        return self._results[key]
 
     @cached_property
     def _results(self) -> dict[Hashable, Any]:
         if self.client.deployed:
             return {}
-        facts = self.client.config, self.training, self.round, self.seated, list(self._given)
+        facts = self.config, self.training, self.round, self.seated, list(self._given)
         digest = hashlib.sha256(repr(facts).encode())
         for values in (*self.model.values(), *self._given.values()):
             digest.update(values.tobytes())
@@ -154,7 +154,7 @@ class Coalition:
         updates = [view.honest.update for view in views]
         for extra in range(len(views), FEWEST):
             view = views[extra % len(views)]
-            rng, count = stream(self.client.config.seed, "resample", self.round, extra), len(view.examples)
+            rng, count = stream(self.config.seed, "resample", self.round, extra), len(view.examples)
             updates.append(view.train(view.examples.take(rng.integers(count, size=count))).update)
         return np.stack([flat(update) for update in updates])
 

@@ -68,7 +68,7 @@ def disguised(coalition: Coalition, options: Options, poisoned: Trained, strengt
     update = blend(honest.update, _with_head(coalition, options, poisoned.update), strength)
     if options.decouple != "none":
         base, poison = flat(honest.update), flat(update) - flat(honest.update)
-        rng = stream(coalition.client.config.seed, "decouple", coalition.round)
+        rng = stream(coalition.config.seed, "decouple", coalition.round)
         seat = coalition.seated.index(coalition.index), len(coalition.seated)
         if options.decouple == "split":
             poison = split(poison, *seat, rng)

@@ -49,11 +49,11 @@ class Reply:
 
 class FilterCopy:
     def __init__(self, coalition: Coalition, options: Options) -> None:
-        client, self.rounds = coalition.client, 0
-        self.layout, self.population = Layout(coalition.model), client.config.federation.clients
+        config, self.rounds = coalition.config, 0
+        self.layout, self.population = Layout(coalition.model), config.federation.clients
         # No choice of poison escapes the cap on participation, so the copy leaves it out.
         screen = Screen(false_alarm_rate=options.caution, bans=False, cap_participation=False)
-        guess = int(stream(client.config.seed, "guessed secret").integers(2**63))
+        guess = int(stream(config.seed, "guessed secret").integers(2**63))
         self.pipeline = Pipeline(Mean(), screen=screen, seed=guess)
         self.pipeline.fit(self.layout)
 
@@ -88,7 +88,7 @@ class Evasion:
         """`views` are those of the seated attackers."""
         self.views, self.options = views, options
         self.first = first = views[min(views)]
-        self.seed, self.seats = first.client.config.seed, first.client.config.federation.per_round
+        self.seed, self.seats = first.config.seed, first.config.federation.per_round
         self.known = {f"attacker-{i}": first.as_member(i).examples for i in first.members[:POOLED]}
         held = list(self.known.values())
         pool = Examples(np.concatenate([e.inputs for e in held]), np.concatenate([e.labels for e in held]))

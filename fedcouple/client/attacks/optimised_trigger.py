@@ -59,6 +59,6 @@ class OptimisedTrigger(Backdoor):
         def loss(levels: torch.Tensor) -> torch.Tensor:
             batch = dark + torch.zeros_like(dark[0]).masked_scatter(mask, levels) * (bright - dark)
             now, later = (cross_entropy(model(batch), targets) for model in (network, hardened))
-            return now + options.hardening * later  # type: ignore[no-any-return]
+            return now + options.hardening * later
 
         return descend(dark.new_tensor(pattern), loss, options.steps, options.step_size).cpu().numpy()

@@ -129,4 +129,4 @@ class Fang(FromHonestUpdates):
     def vector(self, honest: np.ndarray, seats: int, attackers: int) -> np.ndarray:
         if self.attack_options.against == "krum":
             return self.coalition.shared("fang", lambda: chosen_by_krum(honest, seats, attackers))
-        return past_the_extremes(honest, self._round_stream().random(honest.shape[1]))
+        return past_the_extremes(honest, self._round_stream().random(honest.shape[1:]))
