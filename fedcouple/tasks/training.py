@@ -7,21 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedcouple.config import Config, Training
+from fedcouple.config import Training
 from fedcouple.tasks.losses import Loss
 from fedcouple.tasks.optimizers import optimizer
 from fedcouple.tasks.weights import widened
 
 Penalty = Callable[[nn.Module, torch.Tensor], torch.Tensor]
 BeforeStep = Callable[[nn.Module], None]
-
-
-def is_plain(config: Config) -> bool:
-    """Whether clients minimise cross-entropy in float32, with a built-in optimiser and no proximal term."""
-    training = config.training
-    own = config.model.loss or training.optimizer_options or ":" in training.optimizer
-    extras = training.proximal_mu or training.precision != "float32"
-    return config.data.task == "multi-class" and not (own or extras)
 
 
 def train(
