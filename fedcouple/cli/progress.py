@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedcouple.defence.verdicts import Outcome, class_name
 from fedcouple.errors import FedcoupleError
 from fedcouple.report.numbers import score_text
+from fedcouple.runs.decisions import Action, in_force, read_decisions
 from fedcouple.runs.folder import Line, RunFolder
 from fedcouple.runs.gaps import Cause, Gap, rounds_without_line
 from fedcouple.server.budget import final_guarantee
@@ -184,8 +185,11 @@ def print_bans(folder: RunFolder) -> None:
         for update in line["updates"]
         if update["verdict"] == Outcome.BANNED and update["client"] in banned
     }
-    by_charge = defaultdict(list)
+    by_charge, by_operator = defaultdict(list), in_force(read_decisions(folder), Action.BAN)
     for client in sorted(banned, key=lambda name: (len(name), name)):
+        if client in by_operator:
+            console.print(f"{client} is {by_operator[client].reason}")
+            continue
         flip = flips.get(client)
         charge = (
             "flipping {} to {}".format(*(class_name(c, classes) for c in flip)) if flip else "forged updates"
