@@ -108,7 +108,8 @@ def window_views(record: Record, clients: Sequence[str], share: float) -> dict[s
     """`share` is this run's part of the page. Clients are given by their place in `clients`."""
     if not record.audit.replay:
         return None
-    total = next(_replayed(record))[1].classes
+    is_regression = record.folder.settings().get("data", {}).get("task") == "regression"
+    total = 0 if is_regression else next(_replayed(record))[1].classes
     shown = record.classes_shown(total)
     plan, place = _plan(record, shown, share), {client: at for at, client in enumerate(clients)}
     first = next(iter(plan))

@@ -39,7 +39,7 @@ def _outputs_of(model: nn.Module, schema: Schema, inputs: np.ndarray) -> np.ndar
 
 
 def losses_of(model: nn.Module, arrays: Arrays, schema: Schema, examples: Examples, loss: Loss) -> np.ndarray:
-    """The training loss of each example."""
+    """The training loss: of each example, where it gives one for each."""
     load_arrays(model, arrays)
     batches = np.array_split(examples.inputs, -(-len(examples) // 256))
     outputs = np.concatenate([_outputs_of(model.eval(), schema, batch) for batch in batches])

@@ -34,11 +34,9 @@ class Loss:
         return loss.mean() if loss.ndim else loss
 
     def each(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The loss of each example."""
+        """The loss of each example, or else the one that the user's function gives for them all."""
         losses = self._apply(outputs, targets, **({} if self._own else {"reduction": "none"}))
-        if losses.ndim:
-            return losses.reshape(len(targets), -1).mean(dim=1)
-        return torch.stack([self(*pair) for pair in zip(outputs.split(1), targets.split(1), strict=True)])
+        return losses.reshape(len(losses) if losses.ndim else 1, -1).mean(dim=1)
 
     def _apply(self, outputs: torch.Tensor, targets: torch.Tensor, **options: str) -> torch.Tensor:
         outputs = widened(outputs)
