@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from benchmarks import simulations
 from benchmarks.measure import Comparison
@@ -22,6 +24,12 @@ def _deployment() -> Iterator[Comparison]:
     yield Comparison("A deployed round, 3 clients on digits", theirs.median_seconds, mine.median_seconds, "s")
 
 
+def _recipes() -> Iterator[Comparison]:
+    from benchmarks.recipes import recipes
+
+    return recipes()
+
+
 def _loaders(paths: dict[str, str]) -> Iterator[Comparison]:
     from benchmarks.loaders import measure_loaders
 
@@ -36,20 +44,26 @@ def _line(row: Comparison) -> str:
         f"{value:.3g} {row.unit}" if value < 1000 else f"{value:,.0f} {row.unit}"
         for value in (row.baseline, row.ours)
     )
-    return "| " + " | ".join([row.work, *times, f"{row.baseline / row.ours:.2f}×", memory, row.note]) + " |"
+    ratio = f"{row.baseline / row.ours:.2f}×"
+    if row.ratios:
+        ratio = f"{statistics.median(row.ratios):.2f}× ({min(row.ratios):.2f}–{max(row.ratios):.2f})"
+    return "| " + " | ".join([row.work, *times, ratio, memory, row.note]) + " |"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.update(OFFLINE)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+
+    def _rounds(name: str) -> Iterator[Comparison]:
+        return simulations.rounds(name, paths, options.pairs, options.pfl)
+
     groups: dict[str, Callable[[], Iterable[Comparison]]] = {
         "help": simulations.help_text,
         "aggregation": _aggregation,
-        "rounds": lambda: simulations.rounds(paths, options.rounds),
-        "heavy-rounds": lambda: simulations.heavy_rounds(paths),
-        "sweep": lambda: simulations.sweep(paths, options.rounds) if fashion else (),
-        "pfl": lambda: simulations.pfl(paths, options.rounds, options.pfl) if fashion and options.pfl else (),
-        "scale": lambda: simulations.scale(paths, options.rounds),
+        **{name: partial(_rounds, name) for name in simulations.JOBS},
+        "sweep": lambda: simulations.sweep(options.pairs),
+        "recipes": _recipes,
+        "scale": lambda: simulations.scale(paths),
         "deployment": _deployment,
         "loaders": lambda: _loaders(paths),
     }
@@ -57,13 +71,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--data", action="append", default=[], metavar="NAME=PATH", help="rows need their data"
     )
-    parser.add_argument("--rounds", type=int, default=20, help="of the Fashion-MNIST job")
+    parser.add_argument("--pairs", type=int, default=3, help="how often each side of a simulation runs")
     parser.add_argument("--pfl", metavar="PYTHON", help="the Python of an environment with pfl and torch")
     options = parser.parse_args(arguments)
     if unknown := set(options.groups) - set(groups):
         parser.error(f"unknown groups: {', '.join(unknown)}")
     paths = dict(entry.split("=", 1) for entry in options.data)
-    fashion = "fashion-mnist" in paths
     print("| Work | Baseline | fedcouple | Ratio | Peak MiB | Note |\n|---|--:|--:|--:|--:|---|")
     for group in options.groups or groups:
         for row in groups[group]():

@@ -21,6 +21,12 @@ class Comparison:
     baseline_mib: float | None = None
     our_mib: float | None = None
     note: str = ""
+    ratios: Sequence[float] = ()  # of each pair, where the two times are medians
+
+
+def paired(work: str, baseline: Sequence[float], ours: Sequence[float], note: str = "") -> Comparison:
+    ratios = [theirs / mine for theirs, mine in zip(baseline, ours, strict=True)]
+    return Comparison(work, *map(statistics.median, (baseline, ours)), "s", note=note, ratios=ratios)
 
 
 @dataclass
@@ -54,7 +60,9 @@ def _family_mib() -> float:
     return total / 2**20
 
 
-def watch(file: Path, started: float, is_done: Callable[[Timeline], bool]) -> Timeline:
+def watch(
+    file: Path, started: float, is_done: Callable[[Timeline], bool], *, memory: bool = False
+) -> Timeline:
     timeline, measured_at, size = Timeline(), time.monotonic(), 0
     while True:
         done = is_done(timeline)
@@ -64,10 +72,10 @@ def watch(file: Path, started: float, is_done: Callable[[Timeline], bool]) -> Ti
         if done:
             timeline.total = time.monotonic() - started
             return timeline
-        if time.monotonic() > measured_at + 4:  # reading the page tables is not free
+        if memory and time.monotonic() > measured_at + 4:  # reading the page tables is not free
             timeline.memory.append((len(timeline.lines_at), _family_mib()))
             measured_at = time.monotonic()
-        time.sleep(0.02)
+        time.sleep(0.01)
 
 
 def median_seconds(actions: Sequence[Callable[[], float]], repeats: int) -> list[float]:

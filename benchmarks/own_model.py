@@ -1,4 +1,4 @@
-"""A model as users write them, which fedcouple knows nothing about."""
+"""Models as users write them, which fedcouple knows nothing about."""
 
 import torch
 from torch import nn
@@ -14,3 +14,7 @@ class LeNet(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         maps = max_pool2d(relu(self.conv2(max_pool2d(relu(self.conv1(images)), 2))), 2)
         return self.fc3(relu(self.fc2(relu(self.fc1(maps.flatten(1))))))
+
+
+def smooth(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(shape[0], 64), nn.Tanh(), nn.Linear(64, classes))

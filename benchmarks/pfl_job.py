@@ -1,6 +1,6 @@
-"""The Fashion-MNIST job on pfl-research, for the Python of an environment that has `pfl` and torch.
+"""A job on pfl-research, for the Python of an environment that has `pfl` and torch.
 
-Arguments: an .npz of the data, the log to append to, and the number of rounds.
+Arguments: the job as `simulations.pfl` saves it, and the log to append to.
 """
 
 import functools
@@ -44,25 +44,23 @@ class LoggedEvaluation(CentralEvaluationCallback):
 
 
 def main() -> None:
-    data, rounds = dict(np.load(sys.argv[1])), int(sys.argv[3])
+    job = torch.load(sys.argv[1], weights_only=False)
     np.random.seed(0)
-    torch.manual_seed(0)
-    layers = []
-    for before, after in ((1, 16), (16, 32)):
-        layers += [nn.Conv2d(before, after, 5, padding=2), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
-    network = Network(*layers, nn.Flatten(), nn.Linear(1568, 10))
-    local_sgd = functools.partial(torch.optim.SGD, momentum=0.5)
+    network, users, rounds = Network(job["model"]), job["clients"], job["rounds"]
+    local_sgd = functools.partial(torch.optim.SGD, momentum=job["momentum"])
     model = PyTorchModel(network, local_sgd, torch.optim.SGD(network.parameters(), lr=1.0))
-    users = {u: [torch.from_numpy(data[key][u::100].copy()) for key in ("x", "y")] for u in range(100)}
-    clients = FederatedDataset(lambda user: Dataset(users[user]), get_user_sampler("random", list(users)))
-    test = Dataset([torch.from_numpy(data[key]) for key in ("test_x", "test_y")])
+    sampler = get_user_sampler("minimize_reuse", list(range(len(users))))
     FederatedAveraging().run(
-        NNAlgorithmParams(rounds, evaluation_frequency=rounds + 1, train_cohort_size=10, val_cohort_size=0),
-        SimulatedBackend(clients, None),
+        NNAlgorithmParams(rounds, rounds + 1, train_cohort_size=job["seats"], val_cohort_size=0),
+        SimulatedBackend(FederatedDataset(lambda user: Dataset(users[user]), sampler), None),
         model,
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=0.01, local_batch_size=10),
+        NNTrainHyperParams(
+            local_num_epochs=job["epochs"],
+            local_learning_rate=job["learning_rate"],
+            local_batch_size=job["batch_size"],
+        ),
         NNEvalHyperParams(local_batch_size=128),
-        callbacks=[LoggedEvaluation(test, NNEvalHyperParams(local_batch_size=128))],
+        callbacks=[LoggedEvaluation(Dataset(job["test"]), NNEvalHyperParams(local_batch_size=128))],
     )
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()  # or Gloo's threads abort the process as it exits

@@ -15,8 +15,9 @@ from flwr.serverapp.strategy import FedAvg
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedcouple.config import Config
+from fedcouple.seeds import stream
 from fedcouple.tasks.loading import shared_task
-from fedcouple.tasks.models import build_model
+from fedcouple.tasks.models import build_model, seeded_model
 from fedcouple.tasks.partitions import partition
 from fedcouple.tasks.task import Examples, Schema
 
@@ -26,6 +27,11 @@ server = ServerApp()
 
 def tensors(examples: Examples, schema: Schema) -> TensorDataset:
     return TensorDataset(torch.from_numpy(schema.features(examples.inputs)), torch.tensor(examples.labels))
+
+
+def first_model(config: Config, schema: Schema) -> torch.nn.Module:
+    """With the weights that fedcouple starts from."""
+    return seeded_model(config, schema, int(stream(config.seed, "model").integers(2**63)))
 
 
 @lru_cache
@@ -59,7 +65,7 @@ def train(message: Message, context: Context) -> Message:
 def main(grid: Grid, context: Context) -> None:
     config = Config.model_validate_json(str(context.run_config["settings"]))
     task = shared_task(config.data)
-    model, test = build_model(config, task.schema), tensors(task.test, task.schema)
+    model, test = first_model(config, task.schema), tensors(task.test, task.schema)
 
     def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord | None:
         if number == 0:

@@ -102,10 +102,10 @@ def choose_batching(client: LocalClient) -> Batching | None:
     convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
     if room < MIN_MAPPED_CLIENTS or (device.type == "cpu" and (convolves or steps > MAX_MAPPED_STEPS)):
         return None
-    return Batching(Mapped(model, client.loss), room) if _maps_faithfully(client) else None
+    return Batching(mapped, room) if (mapped := _faithfully_mapped(client)) else None
 
 
-def _maps_faithfully(client: LocalClient) -> bool:
+def _faithfully_mapped(client: LocalClient) -> Mapped | None:
     """Dropout, control flow on values or a buffer that is replaced can each rule `vmap` out."""
     arrays, examples = arrays_of(client.model), client.examples.take(slice(8))
     # SGD, because Adam would magnify the rounding in a gradient that is next to 0.
@@ -113,17 +113,18 @@ def _maps_faithfully(client: LocalClient) -> bool:
     try:
         works = [client.work(examples, 1, training) for _ in range(2)]
         pair = [Shard(work.features, work.targets, work.rng) for work in works]
-        (mapped, _), _ = train_together(Mapped(client.model, client.loss), arrays, pair, works[0].training, 1)
+        stack = Mapped(client.model, client.loss)
+        (mapped, _), _ = train_together(stack, arrays, pair, works[0].training, 1)
         plain, _ = client.fit(arrays, examples, 1, training)
     except Exception:  # from a user's model, so it can be anything
-        return False
+        return None
     error, update = (
         np.linalg.norm(
             [np.linalg.norm(np.subtract(plain[name], other[name], dtype=float)) for name in arrays]
         )
         for other in (mapped, arrays)
     )
-    return bool(error <= TOLERANCE * update)
+    return stack if error <= TOLERANCE * update else None
 
 
 def fit_together(batching: Batching, clients: Sequence[CohortClient], arrays: Arrays, number: int) -> None:

@@ -3,9 +3,8 @@
 import contextlib
 import gc
 import logging
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,8 +23,11 @@ class Surveyed(NamedTuple):
 
 def load() -> None:
     """Imports both apps, once in a process."""
-    if "fedcouple.client.app" in sys.modules:
-        return
+    _import_apps()  # Ray takes only plain functions as tasks
+
+
+@cache
+def _import_apps() -> None:
     gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
     from flwr.supercore.task_identity import TaskIdentity
 

@@ -96,10 +96,12 @@ class Mapped:
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         # A copy, because `functional_call` can leave its tensors in a layer that has two names.
-        self._model, self._loss, self.device = copy.deepcopy(model), loss, next(model.parameters()).device
+        self._model = copy.deepcopy(model).train()
+        self._own = self._model.state_dict(keep_vars=True)
+        self._loss, self.device = loss, next(model.parameters()).device
 
     def load(self, arrays: Arrays, clients: int) -> list[Tensor]:
-        own, first = self._model.train().state_dict(keep_vars=True), dict[int, str]()
+        own, first = self._own, dict[int, str]()
         names = {name: first.setdefault(id(own[name]), name) for name in arrays}  # tied weights have several
         self._copies = {
             name: _repeated(arrays[name], clients, self.device).requires_grad_(own[name].requires_grad)
