@@ -1,6 +1,7 @@
 """The real ServerApp and ClientApp, joined by a grid inside the test's process."""
 
 from fedcouple.client.app import train
+from fedcouple.launch import worker
 from fedcouple.runs.folder import RunFolder
 from fedcouple.server.app import run_jobs
 from fedcouple.server.checks import checked_config
@@ -14,6 +15,12 @@ def run_all(jobs, answer=lambda instruction: train(instruction, None), nodes=3):
 
 def run_digits(out, *overrides, **start):
     run_all([prepare(checked_config("digits", overrides), out, **start)])
+    return RunFolder(out)
+
+
+def run_whole(out, *overrides):
+    """As a Ray task runs a federation, with its clients batched."""
+    worker.play(prepare(checked_config("digits", overrides), out).out)
     return RunFolder(out)
 
 

@@ -1,7 +1,8 @@
 """The commands as users run them, on real Flower and Ray processes."""
 
-import contextlib
+import csv
 import ipaddress
+import json
 import os
 import signal
 import subprocess
@@ -15,7 +16,8 @@ import tomli_w
 
 from fedcouple.launch.processes import TUNED, Supervisor, free_port, offline_environment
 from fedcouple.runs.folder import RunFolder
-from tests.in_process import model_bytes
+from tests.cli import stranger
+from tests.in_process import model_bytes, run_whole
 
 pytestmark = pytest.mark.flower
 
@@ -30,6 +32,28 @@ cluster.add_node(num_cpus=1, gcs_server_port=int(sys.argv[1]), include_dashboard
 cluster.add_node(num_cpus=1)
 print("both are up")
 time.sleep(600)
+"""
+ATTACKS = """
+import os, pathlib, time
+from fedcouple.client.attacks import Attack
+HERE = pathlib.Path(__file__).parent
+class Held(Attack):
+    def poison_data(self, examples, rng):
+        while (HERE / f"hold-{self.coalition.round}").exists():
+            time.sleep(0.05)
+        return examples
+class Noted(Attack):
+    def poison_data(self, examples, rng):
+        import ray
+        if ray.is_initialized():
+            (HERE / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+        return examples
+class Faulty(Attack):
+    def poison_data(self, examples, rng):
+        raise OSError("the disk is on fire")
+class Crashing(Attack):
+    def poison_data(self, examples, rng):
+        os._exit(1)
 """
 
 
@@ -68,43 +92,72 @@ def test_the_demo_shows_the_attack_and_the_defence(demo):
     assert (out / "report.html").exists()
 
 
-def test_interrupted_and_killed_runs_leave_nothing_behind_and_resume_to_the_same_model(demo, tmp_path):
-    lines = tmp_path / "rounds.jsonl"
+@pytest.fixture(scope="module")
+def attacks(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("attacks") / "staged_attacks.py").write_text(ATTACKS)
+    return file
+
+
+def assert_closed_to_others(family):
+    """Without the right to become another user, the stranger is this one without the token."""
+    links = [link for process in family for link in process.net_connections()]
+    addresses = {end.ip.removeprefix("::ffff:") for link in links for end in (link.laddr, link.raddr) if end}
+    assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
+    ports = sorted({link.laddr.port for link in links if link.status == psutil.CONN_LISTEN})
+    variables = family[0].environ()
+    secrets = [variables["HOME"], *(f"/proc/{process.pid}/environ" for process in family)]
+    printed = subprocess.check_output([sys.executable, stranger.__file__, json.dumps([ports, secrets])])
+    answers, readable = json.loads(printed)
+    assert {"PushTask", "RequestWorkerLease", "InternalKVPut", "Push"} <= {
+        c.split("/")[-1] for c, _ in answers
+    }
+    assert [answer for answer in answers if answer[1] not in ("UNAUTHENTICATED", 401)] == []
+    assert readable == []
+    token, harmless = variables["RAY_AUTH_TOKEN"], ["/ray.rpc.NodeInfoGcsService/GetClusterId"]
+    assert not any(token in word for process in family for word in process.cmdline())
+    assert any("OK" in stranger.answers(port, harmless, token).values() for port in ports)
+    return token
+
+
+def test_a_run_is_closed_to_other_users_leaves_nothing_when_stopped_and_resumes(attacks, tmp_path):
+    held = (f"attack.name={attacks}:Held", "attack.malicious=1", "attack.start=3", "federation.rounds=9")
+    out, tokens = tmp_path / "run", set()
+    lines = out / "rounds.jsonl"
     for ending, rounds, options in (
-        (signal.SIGINT, 10, settings("engine.workers=1")),
-        (signal.SIGKILL, 25, ["--resume"]),
+        (signal.SIGINT, 3, settings("engine.workers=1")),
+        (signal.SIGKILL, 6, ["--resume"]),
     ):
-        command = subprocess.Popen([*FEDCOUPLE, "simulate", "digits", "--out", tmp_path, *options])
-        wait_until(lambda rounds=rounds: lines.exists() and lines.read_bytes().count(b"\n") >= rounds)
-        family = psutil.Process(command.pid).children(recursive=True)
-        addresses = set()
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                addresses |= {
-                    end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end
-                }
-        command.send_signal(ending)
+        (hold := attacks.with_name(f"hold-{rounds + 1}")).touch()
+        command = subprocess.Popen(
+            [*FEDCOUPLE, "simulate", "digits", "--out", out, *settings(*held), *options]
+        )
+        try:
+            wait_until(lambda rounds=rounds: lines.exists() and lines.read_bytes().count(b"\n") >= rounds)
+            family = psutil.Process(command.pid).children(recursive=True)
+            tokens.add(assert_closed_to_others(family))
+        finally:
+            command.send_signal(ending)
         assert command.wait() != 0
         assert psutil.wait_procs(family, timeout=0.1 if ending == signal.SIGINT else 20)[1] == []
-        assert len(family) > 5
-        assert addresses
-        assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
-    assert fedcouple("simulate", tmp_path / "config.toml", "--out", tmp_path, "--resume").returncode == 0
-    assert model_bytes(RunFolder(tmp_path)) == model_bytes(RunFolder(demo[0] / "defended"))
-    assert (tmp_path / "report.html").exists()
+        hold.unlink()
+    assert len(tokens) == 2
+    assert fedcouple("simulate", out / "config.toml", "--out", out, "--resume").returncode == 0
+    assert model_bytes(RunFolder(out)) == model_bytes(run_whole(tmp_path / "unbroken", *held))
+    assert (out / "report.html").exists()
 
 
-def test_a_failed_run_exits_non_zero_with_its_cause(tmp_path):
-    (tmp_path / "faulty.py").write_text(
-        "from fedcouple.client.attacks import Attack\n"
-        "class Faulty(Attack):\n"
-        "    def poison_data(self, examples, rng):\n"
-        "        raise OSError('the disk is on fire')\n"
+def test_a_cell_that_raises_or_takes_its_worker_down_costs_no_other(attacks, tmp_path):
+    (tmp_path / "sweep.toml").write_text(
+        'base = "digits"\nsettings = { federation.rounds = 3, attack.start = 2, attack.malicious = 1 }\n'
+        f'grid.attack.name = ["{attacks}:Crashing", "{attacks}:Faulty", "label-flip"]\n'
     )
-    faulty = settings(f"attack.name={tmp_path}/faulty.py:Faulty", "attack.malicious=1", "attack.start=2")
-    done = fedcouple("simulate", "digits", "--out", tmp_path / "run", *faulty)
+    done = fedcouple("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "out")
     assert done.returncode == 1
-    assert "the disk is on fire" in done.stderr
+    assert "OSError: the disk is on fire" in done.stderr
+    crashed, faulty, sound = csv.DictReader((tmp_path / "out" / "cells.csv").open(encoding="utf-8-sig"))
+    assert crashed["error"].startswith("Its worker stopped")
+    assert faulty["error"].startswith("Every client failed in round 2")
+    assert (sound["error"], float(sound["accuracy"]) > 0.5) == ("", True)
 
 
 def test_rays_own_error_is_shown_and_recorded(tmp_path):
@@ -146,30 +199,19 @@ def test_flwr_run_works_from_the_clone(demo, tmp_path):
     assert (tmp_path / "report.html").is_file()
 
 
-def test_an_existing_two_node_ray_cluster_does_the_training(demo, tmp_path):
-    (tmp_path / "noted.py").write_text(
-        "import pathlib, ray\n"
-        "from fedcouple.client.attacks import Attack\n"
-        "class Noted(Attack):\n"
-        "    def poison_data(self, examples, rng):\n"
-        "        node = ray.get_runtime_context().get_node_id()\n"
-        "        pathlib.Path(__file__).with_name('node-' + node).touch()\n"
-        "        return examples\n"
-    )
+def test_an_existing_two_node_ray_cluster_trains_the_model_that_one_worker_does(attacks, tmp_path):
+    noted = (f"attack.name={attacks}:Noted", "attack.malicious=0.3", "attack.start=1")
+    two_cohorts = (*noted, "federation.per-round=25", "federation.rounds=3")
     with Supervisor() as cluster:
         port = free_port()
         nodes = cluster.start("ray", [sys.executable, "-u", "-c", TWO_NODES, str(port)], TUNED)
         wait_until(lambda: nodes.require_running() or "both are up" in nodes.log.read_text())
-        noted = (f"attack.name={tmp_path}/noted.py:Noted", "attack.malicious=1", "attack.start=1")
-        options = settings(f"engine.ray-address=127.0.0.1:{port}", "federation.rounds=3", *noted)
+        options = settings(f"engine.ray-address=127.0.0.1:{port}", *two_cohorts)
         done = fedcouple("simulate", "digits", "--out", tmp_path / "run", *options)
         assert done.returncode == 0, done.stderr
         assert nodes.exit_code is None
-    assert len(list(tmp_path.glob("node-*"))) == 2
-    assert (
-        RunFolder(tmp_path / "run").summary()["recall"]
-        == RunFolder(demo[0] / "defended").rounds()[2]["recall"]
-    )
+    assert len(list(attacks.parent.glob("node-*"))) == 2
+    assert model_bytes(RunFolder(tmp_path / "run")) == model_bytes(run_whole(tmp_path / "one", *two_cohorts))
 
 
 @pytest.mark.fashion

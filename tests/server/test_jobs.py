@@ -14,7 +14,7 @@ from fedcouple.runs.folder import RunFolder
 from fedcouple.server.checks import checked_config
 from fedcouple.server.jobs import prepare
 from fedcouple.tasks.loading import shared_task
-from tests.in_process import model_bytes, run_all, run_digits, without_times
+from tests.in_process import model_bytes, run_all, run_digits, run_whole, without_times
 from tests.support import round_of
 
 SHORT = ("federation.rounds=12", "attack.start=7")
@@ -96,6 +96,20 @@ def test_a_run_fails_with_the_cause_when_every_client_does(tmp_path):
         run_all([prepare(checked_config("digits"), tmp_path)], answer)
     assert RunFolder(tmp_path).summary()["error"] == "Every client failed in round 3: out of memory"
     assert RunFolder(tmp_path).checkpoint().round == 2
+
+
+def test_the_deadline_holds_for_clients_in_the_servers_process(tmp_path):
+    (tmp_path / "sleepy.py").write_text(
+        "import time\n"
+        "from fedcouple.client.attacks import Attack\n"
+        "class Sleepy(Attack):\n"
+        "    def poison_data(self, examples, rng):\n"
+        "        time.sleep(0.5)\n"
+        "        return examples\n"
+    )
+    sleepy = (f"attack.name={tmp_path}/sleepy.py:Sleepy", "attack.malicious=1", "attack.start=1")
+    run = run_whole(tmp_path / "run", *sleepy, "federation.per-round=1", "federation.deadline=0.05")
+    assert run.summary()["error"] == "Every client failed in round 1: no reply before federation.deadline"
 
 
 def test_a_flower_strategy_by_import_path_does_the_aggregating(tmp_path):

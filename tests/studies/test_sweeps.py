@@ -1,10 +1,13 @@
 import collections
 import csv
+import re
 import statistics
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from scipy.stats import kstest
 
 from fedcouple.cli import studies
 from fedcouple.cli.sweep import STUDIES
@@ -86,6 +89,65 @@ def test_bad_cells_are_all_reported_before_anything_runs(study, tmp_path):
         study('base = "digits"\ngrid.attack.malicious = [0.1, 2.0]\ngrid.attack.source = [1, "cat"]')
     assert len(raised.value.problems) == 2
     assert not (tmp_path / "store").exists()
+
+
+RANDOM = """
+base = "digits"
+seeds = 60
+settings.federation.rounds = 1
+columns = [{ label = "drawn" }, { label = "fixed", attack.malicious = 0.5 }]
+[random]
+training.learning-rate = { log-uniform = [0.0001, 1] }
+attack.malicious = { uniform = [0, 0.4] }
+training.epochs = { integer = [1, 3] }
+strategy.name = { choice = ["fedavg", "median"] }
+"""
+
+
+def test_settings_are_drawn_by_seed_and_shared_by_a_seeds_cells(study, tmp_path):
+    cells = study(RANDOM).cells
+    drawn, fixed = ([cell.config for cell in cells if cell.column == name] for name in ("drawn", "fixed"))
+    assert [config.training for config in drawn] == [config.training for config in fixed]
+    assert {config.attack.malicious for config in fixed} == {0.5}
+    assert kstest([config.attack.malicious for config in drawn], "uniform", (0, 0.4)).pvalue > 0.01
+    assert kstest(np.log10([c.training.learning_rate for c in drawn]), "uniform", (-4, 4)).pvalue > 0.01
+    assert len({(config.training.epochs, config.strategy.name) for config in drawn}) == 3 * 2
+
+    wider = study(RANDOM + "training.momentum = { uniform = [0, 0.9] }", "seed=7")
+    assert wider.cells[0].drawn.items() > cells[7].drawn.items()
+    studies.run_and_publish(wider, tmp_path / "out")
+    row = rows_of(tmp_path / "out" / "cells.csv")[0]
+    assert float(row["training.momentum"]) == RunFolder(row["run"]).settings()["training"]["momentum"]
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("training.momentum = [0, 1]", "write KEY = { uniform"),
+        ("training.momentum = { uniform = [0.9, 0.1] }", "the lower first"),
+        ("training.momentum = { uniform = [0, inf] }", "two numbers"),
+        ("training.momentum = { log-uniform = [0, 0.9] }", "above 0"),
+        ("training.batch-size = { integer = [1, 2.5] }", "whole numbers"),
+        ("data.partition = { choice = [] }", "a list of values"),
+        ("seed = { integer = [0, 9] }", "the seed decides"),
+        ("training.momentum = { uniform = [1, 2] }", "(seed 0 drew"),
+    ],
+)
+def test_a_bad_range_is_named(study, line, problem):
+    with pytest.raises(SettingsError, match=re.escape(problem)):
+        study(f'base = "digits"\n[random]\n{line}')
+
+
+def test_a_regression_sweep_tabulates_its_own_metrics(study, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 3))
+    np.savetxt(tmp_path / "table.csv", rows, "%g", ",", header="a,b,y", comments="")
+    text = """
+    metrics = ["metrics.rmse", "victim-recall"]
+    settings = { federation.rounds = 1, data = { path = "table.csv", label = "y", task = "regression" } }
+    """
+    (result,) = studies.run_and_publish(study(text), tmp_path / "out")
+    rmse = RunFolder(result.folder).summary()["metrics"]["rmse"]
+    assert result.values == {"metrics.rmse": rmse, "victim-recall": None}
 
 
 def test_figures_draw_and_measure_the_window(study, tmp_path):
