@@ -58,7 +58,13 @@ def fingerprint(task: Task) -> str:
 
 def _about(config: Config, simulated: bool) -> dict[str, Any]:
     task = shared_task(config.data)
-    return {"simulated": simulated, "classes": list(task.schema.classes), "data_hash": fingerprint(task)}
+    keys = ("origin", "offset", "scale", "target_offset", "target_scale")
+    return {
+        "simulated": simulated,
+        "classes": list(task.schema.classes),
+        "scaling": {key: list(getattr(task.schema, key)) for key in keys},  # the model is useless without
+        "data_hash": fingerprint(task),
+    }
 
 
 def fresh_folder(parent: Path, config: Config) -> Path:

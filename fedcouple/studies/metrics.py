@@ -17,6 +17,7 @@ from fedcouple.runs.lines import detection
 from fedcouple.scenario.attacks import goal_of
 from fedcouple.scenario.truth import Scenario
 from fedcouple.server.ground_truth import GroundTruth
+from fedcouple.studies.clean_success import clean_success
 from fedcouple.studies.window import Window
 from fedcouple.tasks.loading import shared_task
 from fedcouple.tasks.partitions import partition
@@ -100,6 +101,13 @@ class Measured:
         hoped, got = self.reference.score("accuracy") if self.reference else None, self.score("accuracy")
         return None if hoped is None or got is None else hoped - got
 
+    def harm(self) -> float | None:
+        """By the attack's goal: recall lost, a backdoor's success above a clean model's, or accuracy lost."""
+        goal, success = goal_of(self.config.attack), self.score("attack_success")
+        if self.reference and success is not None:
+            return success - clean_success(self.config, self.folder, self.reference.folder)
+        return self.recall_lost() if goal == "flip" and self.config.attack.malicious else self.accuracy_lost()
+
     def kept_out(self) -> float | None:
         undefended = undefended_poison(self.config)
         return 1 - self.detection["poisoned_weight"] / undefended if undefended else None
@@ -129,6 +137,7 @@ METRICS = {
     "attack-success": Metric("Backdoor success rate", lambda run: run.score("attack_success")),
     "recall-lost": Metric("Victim's recall lost", Measured.recall_lost, needs_reference=True),
     "accuracy-lost": Metric("Accuracy lost", Measured.accuracy_lost, needs_reference=True),
+    "harm": Metric("Harm", Measured.harm, needs_reference=True),
     "kept-out": Metric("Poison kept out", Measured.kept_out, ".1%"),
     "honest-dropped": Metric(
         "Honest updates dropped",
