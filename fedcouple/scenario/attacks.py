@@ -128,7 +128,7 @@ def options_of(attack: Attack) -> Options:
         problems: dict[int | str, str] = {}
         for detail in error.errors():  # a union has one for each of its types
             problem = describe_error(detail, "attack")
-            if problem.endswith("unknown key"):
-                problem += f"; this attack's options are {known}"
+            if detail["type"] == "extra_forbidden":
+                problem += f" (this attack's options: {known})"
             problems.setdefault(detail["loc"][0], problem)
         raise SettingsError(problems.values()) from None
