@@ -18,8 +18,11 @@ from fedcouple.report.matrices import clients_of, confusion, verdict_lists, verd
 from fedcouple.report.numbers import score_text
 from fedcouple.report.record import Record, compared_scores, last_known
 from fedcouple.report.windows import window_views
+from fedcouple.runs.decisions import read_decisions
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.storage import write_atomically
+
+MAX_DECISIONS = 200
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ def _section(record: Record, share: float) -> dict[str, Any]:
         "metrics": {name: charts.metric_chart(record, name) for name in record.metrics},
         "coupling": charts.coupling_chart(record),
         "epsilon": charts.epsilon_chart(record),
+        "decisions": read_decisions(record.folder)[-MAX_DECISIONS:],
         "verdicts": verdict_lists(record, clients, share),
         "data": {
             "clients": clients,

@@ -15,6 +15,7 @@ from fedcouple.report import charts, matrices
 from fedcouple.report.audit import audit
 from fedcouple.report.page import closing_report, write_report
 from fedcouple.report.record import Cost, Record
+from fedcouple.runs.decisions import Action, Decision, record_decisions
 from fedcouple.runs.folder import RunFolder
 from fedcouple.strategies import CouplingFilter, DefendedStrategy, DPFedAvg
 from tests.report.federation import CLIENTS, FLIPPERS, ROUNDS, START, run
@@ -83,6 +84,13 @@ def test_the_views_are_the_papers_pca_and_the_mean_pull(page, undefended):
     pull, mean = window["pull"], np.concatenate([e.pull for e in rounds])[flipper].mean(axis=0)
     below = [mean[row, column] for row in range(10) for column in range(row)]
     np.testing.assert_allclose(pull["unit"] * np.array(pull["groups"]["named"]), below, atol=pull["unit"])
+
+
+def test_an_operators_decision_is_listed_as_text(copy):
+    record_decisions(
+        RunFolder(copy), [Decision(action=Action.BAN, client="client-7", note="<b>stolen</b> key")]
+    )
+    assert "banned by the operator: <b>stolen</b> key" in page_of(copy).text
 
 
 def test_the_map_holds_every_recorded_verdict(defended):
