@@ -1,5 +1,6 @@
 """One client: its data, its model, and its attack if it has one."""
 
+import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -99,8 +100,8 @@ class LocalClient:
 
     def reply(self, message: Message, training: Training) -> Message:
         instruction = cast(ConfigRecord, message.content["config"])
-        if "frozen-norm" in instruction:
-            self._check_frozen(instruction)
+        if "frozen" in instruction:
+            self._check_frozen(json.loads(str(instruction["frozen"])))
         arrays = from_record(cast(ArrayRecord, message.content["arrays"]))
         if self.attacker:
             self.attacker.brief(message.content)
@@ -125,14 +126,12 @@ class LocalClient:
         return own
 
     @cached_property
-    def _frozen_checksum(self) -> dict[str, float]:
+    def _frozen_checksum(self) -> tuple[float, float]:
         return local_checksum(self.model)
 
-    def _check_frozen(self, instruction: ConfigRecord) -> None:
+    def _check_frozen(self, checksum: list[float]) -> None:
         """Updates that were trained on another base would spoil the model, and look like an attack."""
-        own = self._frozen_checksum
-        told = [float(str(instruction[key])) for key in own]
-        if math.dist(told, own.values()) > 1e-5 * own["frozen-norm"]:
+        if math.dist(checksum, self._frozen_checksum) > 1e-5 * checksum[0]:
             raise FedcoupleError(
                 "This site's frozen parameters differ from the server's. Load the same pretrained weights "
                 "on both, or set model.send-frozen = true on both."

@@ -26,14 +26,14 @@ def local_names(model: nn.Module) -> frozenset[str]:
     return vars(model).get(_LOCAL, frozenset())
 
 
-def local_checksum(model: nn.Module) -> dict[str, float]:
+def local_checksum(model: nn.Module) -> tuple[float, float]:
     """The norm and a weighted sum of what stays local. Unlike a hash, they survive another CPU's rounding."""
     state, square, total = model.state_dict(), 0.0, 0.0
     for name in sorted(local_names(model) & state.keys()):
         values = state[name].cpu().double().flatten()
         square += float(values @ values)
         total += float(values @ torch.arange(len(values), dtype=torch.float64).cos())
-    return {"frozen-norm": square**0.5, "frozen-sum": total}
+    return square**0.5, total
 
 
 def masters_of(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:

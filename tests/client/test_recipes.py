@@ -1,6 +1,7 @@
 """Each recipe against a plain torch.optim loop, and frozen parameters that stay where they are."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -142,7 +143,7 @@ def test_a_site_with_another_base_refuses_to_train(configure):
     client = LocalClient(configure(on_a_frozen_base), SCHEMA, EXAMPLES, 0, False, deployed=True)
 
     def reply():
-        told = ConfigRecord({"server-round": 1, **local_checksum(server)})
+        told = ConfigRecord({"server-round": 1, "frozen": json.dumps(local_checksum(server))})
         content = RecordDict({"arrays": to_record(arrays_of(server)), "config": told})
         return client.reply(Message(content, 2, "train"), Training())
 
