@@ -64,10 +64,8 @@ class FilterCopy:
             for arrays in (model, *(reply.model for reply in replies.values()))
         )
         self.rounds += 1
-        updates, claims = (
-            Updates(self.layout, base, list(replies), models),
-            [r.examples for r in replies.values()],
-        )
+        updates = Updates(self.layout, base, list(replies), models)
+        claims = [reply.examples for reply in replies.values()]
         _, result = self.pipeline.run(
             self.rounds, updates, claims, seats=len(replies), population=self.population
         )
