@@ -1,41 +1,36 @@
-"""`fedcouple server`: a SuperLink on loopback, its ServerApp, and the gateway in front of them."""
+"""`fedcouple server CONFIG`: the built-in task's rounds behind the gateway."""
 
-import socket
-import time
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import httpx
-
+from fedcouple import __version__
 from fedcouple.errors import FedcoupleError, SettingsError
-from fedcouple.launch.credentials import ServerCredentials
+from fedcouple.launch.gateway.grid import GatewayGrid
 from fedcouple.launch.gateway.service import Gateway
-from fedcouple.launch.health import mark_healthy
-from fedcouple.launch.processes import TUNED, Child, Supervisor, free_port
+from fedcouple.launch.operation.monitor import monitored
+from fedcouple.launch.operation.status import serving
+from fedcouple.launch.presence import BUILT_IN
+from fedcouple.launch.serving import Deployment
 from fedcouple.launch.sizing import sized
-from fedcouple.launch.superlink import APPS
+from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.writer import recording_failure
-from fedcouple.server.channel import CHANNEL_VARIABLE, RUN_VARIABLE
 from fedcouple.server.checks import checked_config
+from fedcouple.server.deployed import DeployedClients
 from fedcouple.server.jobs import Job, fresh_folder, prepare
+from fedcouple.server.loop import run_job
 
-# Clients run their own ClientApp, whichever one this names.
-COMPONENTS = APPS | {"serverapp": "fedcouple.server.deployed:app"}
-STATUS_SECONDS = 0.5
+COMPONENTS = {"serverapp": "fedcouple.server.app:app", "clientapp": "fedcouple.client.app:app"}
 
 
-def prepare_job(
-    source: str, overrides: Sequence[str], credentials: ServerCredentials, out: Path | None, resume: bool
-) -> Job:
-    clients = len(credentials.enrolled())
-    if not clients:
-        raise FedcoupleError(f"No client is enrolled in {credentials.folder}. Use `fedcouple enrol`.")
-    if resume:
-        if out is None:
-            raise FedcoupleError("--resume needs --out: the folder of the run to continue.")
-        clients = Job.read(out).config.federation.clients  # some may have been enrolled or revoked since
+def prepare_job(source: str, overrides: Sequence[str], deployment: Deployment) -> Job:
+    credentials, out, earlier = deployment.credentials, deployment.out, deployment.earlier
+    if earlier and "app" in earlier.about.get("server", {}):
+        raise FedcoupleError(f"{earlier.path} is a run of a Flower app. Go on with it by --app.")
+    # Some may have been enrolled or revoked since an earlier run began.
+    clients = Job.read(earlier.path).config.federation.clients if earlier else len(credentials.enrolled())
     config = checked_config(
-        source, sized(source, overrides, clients), simulated=False, resumed=out if resume else None
+        source, sized(source, overrides, clients), simulated=False, resumed=out if deployment.resume else None
     )
     known = credentials.enrolled() | credentials.revoked()
     if problems := [
@@ -45,48 +40,37 @@ def prepare_job(
         if name not in known
     ]:
         raise SettingsError(problems)
-    return prepare(config, out or fresh_folder(Path("runs"), config), resume, simulated=False)
-
-
-def start_superlink(
-    supervisor: Supervisor, credentials: ServerCredentials, variables: Mapping[str, str], *options: str
-) -> tuple[Child, int]:
-    port = free_port()
-    command = [
-        *("flower-superlink", "--host", "127.0.0.1", "--port", str(port), "--enable-supernode-auth"),
-        *("--ssl-ca-certfile", str(credentials.authority), "--ssl-certfile", str(credentials.certificate)),
-        *("--ssl-keyfile", str(credentials.key_file), *options),
-    ]
-    superlink = supervisor.start("SuperLink", command, variables)
-    superlink.wait_for_port(port)
-    return superlink, port
+    out = out or fresh_folder(Path("runs"), config)
+    job = prepare(config, out, deployment.resume, deployment.origin, deployment.origin_round, simulated=False)
+    deployment.record_in(RunFolder(job.out))
+    return job
 
 
 def serve(
-    job: Job,
-    credentials: ServerCredentials,
-    listener: socket.socket,
-    say: Callable[[str], None],
-    on_progress: Callable[[], None],
+    job: Job, deployment: Deployment, say: Callable[[str], None], on_progress: Callable[[], None]
 ) -> None:
     """Returns when the job has completed. After a failure, clients go on waiting for it to be resumed."""
-    with recording_failure(job.out), Supervisor() as supervisor:
-        channel_path = supervisor.home / "channel"
-        variables = {
-            RUN_VARIABLE: str(job.out),
-            CHANNEL_VARIABLE: str(channel_path),
-            "FLWR_LOG_LEVEL": "WARNING",
-        }
-        superlink, port = start_superlink(supervisor, credentials, TUNED | variables)
-        with Gateway(listener, credentials, port, channel_path, say) as gateway:
-            try:
-                run_id = gateway.superlink.start_run({}, components=COMPONENTS)
-                while not gateway.superlink.has_finished(run_id):
-                    gateway.require_running()
-                    mark_healthy()
-                    on_progress()
-                    time.sleep(STATUS_SECONDS)
-            except httpx.HTTPError as error:
-                raise FedcoupleError(f"The SuperLink failed ({error}):\n{superlink.log_tail()}") from error
-            on_progress()
-            gateway.announce_end()
+    logging.getLogger("flwr").setLevel(logging.ERROR)  # the command reads the run folder instead
+    folder = RunFolder(job.out)
+    gateway = Gateway(
+        deployment.listener,
+        deployment.credentials,
+        say,
+        app_id=BUILT_IN,
+        version=__version__,
+        components=COMPONENTS,
+        run_config={},
+        series_id=deployment.series_id,
+    )
+    with serving(folder), gateway:
+        with (
+            recording_failure(job.out),
+            monitored(folder, gateway.hub, deployment.receivers, on_progress) as oversight,
+        ):
+            grid = GatewayGrid(
+                gateway, deadline=job.config.federation.deadline, max_reply_bytes=deployment.max_reply_bytes
+            )
+            clients = DeployedClients(job, gateway.attendance, oversight, say)
+            run_job(grid, job, clients, overseer=clients)
+        on_progress()
+        gateway.announce_end()

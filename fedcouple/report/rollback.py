@@ -1,5 +1,6 @@
 """The command that takes a deployment back to a clean round."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,11 +20,16 @@ def rollback_command(folder: RunFolder, path: Path, number: int | None, clients:
     command += ["--app", server["app"]] if "app" in server else [str(path / "config.toml")]
     command += ["--credentials", server.get("credentials", "DIR/server")]
     command += ["--listen", server.get("listen", "HOST:PORT")]
-    for text in server.get("run_config", ()):
-        command += ["--run-config", text]
     if server.get("max_reply_mb"):
         command += ["--max-reply-mb", str(server["max_reply_mb"])]
-    if number is None:
+    if number is None:  # otherwise the new run takes these over by itself
+        for key, value in server.get("run_config", {}).items():
+            text = (
+                f"'{value}'"
+                if isinstance(value, str) and '"' in value
+                else json.dumps(value, ensure_ascii=False)
+            )
+            command += ["--run-config", f"{key}={text}"]
         clients = [*clients, *in_force(read_decisions(folder), Action.BAN)]
     else:
         command += ["--from", str(path), "--from-round", str(number)]

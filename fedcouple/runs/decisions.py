@@ -8,7 +8,7 @@ from enum import StrEnum
 from pydantic import BaseModel, Field, ValidationError
 
 from fedcouple.errors import FedcoupleError
-from fedcouple.runs.folder import RunFolder
+from fedcouple.runs.folder import Line, RunFolder
 
 FILE = "decisions.jsonl"
 MAX_NOTE_LENGTH = 2000
@@ -18,6 +18,10 @@ class Action(StrEnum):
     BAN = "ban"
     PARDON = "pardon"
     TRUST = "trust"
+
+    @property
+    def done(self) -> str:
+        return {"ban": "banned", "pardon": "pardoned", "trust": "trusted"}[self]
 
 
 class Decision(BaseModel, frozen=True):
@@ -29,8 +33,7 @@ class Decision(BaseModel, frozen=True):
 
     @property
     def reason(self) -> str:
-        done = {Action.BAN: "banned", Action.PARDON: "pardoned", Action.TRUST: "trusted"}[self.action]
-        return f"{done} by the operator" + (f": {self.note}" if self.note else "")
+        return f"{self.action.done} by the operator" + (f": {self.note}" if self.note else "")
 
 
 def read_decisions(folder: RunFolder) -> list[Decision]:
@@ -70,6 +73,11 @@ def in_force(decisions: Iterable[Decision], action: Action) -> dict[str, Decisio
     """The clients whose latest decision is `action`."""
     latest = {decision.client: decision for decision in decisions}
     return {client: decision for client, decision in latest.items() if decision.action is action}
+
+
+def carried_out(lines: Iterable[Line]) -> dict[Decision, int]:
+    """Each decision that a round has followed, with the first such round."""
+    return {Decision(**entry): line["round"] for line in lines for entry in line.get("decisions", ())}
 
 
 def trusted_clients(folder: RunFolder) -> list[str]:

@@ -1,43 +1,44 @@
-"""A deployment's ServerApp. Its settings come by the environment: every node is sent the run config."""
+"""A deployment's clients, as the round loop sees them."""
 
-import logging
-import os
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Callable, Collection
+from typing import Any
 
-from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp
-
+from fedcouple.defence.pipeline import RoundResult
 from fedcouple.runs.folder import RunFolder
-from fedcouple.server.channel import CHANNEL_VARIABLE, RUN_VARIABLE, GatewayChannel
-from fedcouple.server.gated_grid import GatedGrid
 from fedcouple.server.jobs import Job
-from fedcouple.server.loop import run_job
-from fedcouple.server.quorum import Quorum
-from fedcouple.tasks.loading import load_task
-
-app = ServerApp()
+from fedcouple.server.overseer import Overseer
+from fedcouple.server.quorum import Attendance, Quorum
+from fedcouple.strategies.coordinator import Coordinator
+from fedcouple.tasks.loading import shared_task
 
 
 class DeployedClients:
-    def __init__(self, channel: GatewayChannel, job: Job) -> None:
-        resumed = bool(RunFolder(job.out).numbers_of("checkpoints"))
-        self._quorum = Quorum(channel, job.config.federation.per_round, resumed)
+    """The loop's pool and its overseer: an operator may have to ban or pardon for a round to start."""
+
+    def __init__(
+        self, job: Job, attendance: Callable[[], Attendance], operator: Overseer, say: Callable[[str], None]
+    ) -> None:
+        resumed = bool(job.done or RunFolder(job.out).numbers_of("checkpoints"))
+        self._quorum = Quorum(attendance, say, job.config.federation.per_round, resumed)
+        self._operator, self._excluded = operator, job.config.federation.exclude
+        self._ready: dict[str, int] = {}
         self._instruction: dict[str, str | int] = {
             "training": job.config.training.model_dump_json(by_alias=True, exclude_none=True),
-            "schema": load_task(job.config.data).schema.to_json(),
+            "schema": shared_task(job.config.data).schema.to_json(),
         }
 
+    def before_round(self, coordinator: Coordinator) -> None:
+        def left_out() -> Collection[str]:
+            self._operator.before_round(coordinator)
+            return {*self._excluded, *coordinator.banned}
+
+        self._ready = self._quorum.wait(left_out)
+
+    def after_round(self, result: RoundResult) -> dict[str, Any]:
+        return self._operator.after_round(result)
+
     def online(self, left_out: Collection[str]) -> dict[str, int]:
-        return self._quorum.wait(left_out)
+        return self._ready
 
     def instruction(self, client: str) -> dict[str, str | int]:
         return self._instruction
-
-
-@app.main()
-def main(grid: Grid, context: Context) -> None:
-    logging.getLogger("flwr").setLevel(logging.ERROR)  # the launcher reads the run folder instead
-    job = Job.read(Path(os.environ[RUN_VARIABLE]))
-    channel = GatewayChannel(Path(os.environ[CHANNEL_VARIABLE]))
-    run_job(GatedGrid(grid, channel, job.config.federation.deadline), job, DeployedClients(channel, job))

@@ -2,12 +2,18 @@
 
 import math
 import time
-from collections.abc import Collection
-
-from fedcouple.server.channel import GatewayChannel, Notice
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 STRAGGLER_SECONDS = 20.0
+LOOK_SECONDS = 0.1
 NAMES_SHOWN = 8
+
+
+class Attendance(NamedTuple):
+    enrolled: list[str]
+    present: dict[str, int]  # name to node id
+    busy: set[str]  # those that owe a reply
 
 
 class Quorum:
@@ -16,27 +22,21 @@ class Quorum:
     Clients come back one at a time after a restart or an outage, so the first are not given the rounds alone.
     """
 
-    def __init__(self, channel: GatewayChannel, per_round: int, resumed: bool) -> None:
-        self._channel = channel
+    def __init__(
+        self, attendance: Callable[[], Attendance], say: Callable[[str], None], per_round: int, resumed: bool
+    ) -> None:
+        self._attendance, self._say = attendance, say
         self._per_round = per_round
         self._is_new_run = not resumed
         self._gathering = True
 
-    def wait(self, left_out: Collection[str]) -> dict[str, int]:
+    def wait(self, left_out: Callable[[], Collection[str]]) -> dict[str, int]:
         """The clients that can take an instruction, by name, with their node ids."""
-        shown, enough_since, wait = None, math.inf, 0.0
+        shown, enough_since = None, math.inf
         while True:
-            self._channel.catch_up(wait)
-            wait = 0.2
-            if (attendance := self._channel.attendance) is None:
-                continue
-            expected = [name for name in attendance.enrolled if name not in left_out]
-            busy = set(self._channel.unsettled.values())
-            ready = {
-                name: node
-                for name, node in attendance.present.items()
-                if name in expected and node not in busy
-            }
+            (enrolled, present, busy), unwanted = self._attendance(), left_out()
+            expected = [name for name in enrolled if name not in unwanted]
+            ready = {name: present[name] for name in expected if name in present and name not in busy}
             full = max(1, min(self._per_round, len(expected)))
             if len(ready) < (full if self._is_new_run else math.ceil(full / 2)):
                 self._gathering, enough_since = True, math.inf
@@ -49,8 +49,8 @@ class Quorum:
             if shown != (
                 notice := _waiting_notice(len(ready), full, [n for n in expected if n not in ready])
             ):
-                self._channel.send(Notice(text=notice))
-                shown = notice
+                self._say(shown := notice)
+            time.sleep(LOOK_SECONDS)
 
 
 def _waiting_notice(ready: int, full: int, missing: list[str]) -> str:

@@ -22,7 +22,7 @@ from fedcouple.strategies.coordinator import (
     Passed,
 )
 from fedcouple.strategies.exchange import guarded
-from fedcouple.strategies.hooks import surround
+from fedcouple.strategies.hooks import bypass_in_replay, surround
 from fedcouple.strategies.intake import Submission
 from fedcouple.strategies.messages import model_key, submission_of
 from fedcouple.strategies.metrics import averages, bounded_figures, call_as_sent, round_metrics
@@ -107,6 +107,7 @@ class DefendedStrategy(Coordinated, FedAvg):
         self._directory = Directory()
         self._connected: dict[str, int] | None = None
         self._within_start = False
+        self._recorded_model: ArrayRecord | None = None
 
     def is_only_stages(self) -> bool:
         """Whether its rule, privacy and options are all there is to it."""
@@ -145,6 +146,8 @@ class DefendedStrategy(Coordinated, FedAvg):
             initial_arrays = to_record(resumed)
 
         def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord | None:
+            if coordinator.is_replaying:
+                return None
             metrics = evaluate_fn(number, arrays) if evaluate_fn else None
             coordinator.add_scores(metrics, final=True)
             coordinator.record()
@@ -171,7 +174,7 @@ class DefendedStrategy(Coordinated, FedAvg):
         if not fraction:
             return []
         needed = max(self.min_available_nodes, minimum) if self.waits_for_nodes else 0
-        self._connected = nodes = self._directory.connected(grid, needed, self.coordinator.banned)
+        self._connected = nodes = self._directory.connected(grid, needed, lambda: self.coordinator.banned)
         seats = max(int(len(nodes) * fraction), minimum)
         seated = self.coordinator.draw(number, nodes, seats, training=kind == MessageType.TRAIN)
         logger.info("configure_%s: Sampled %d nodes (out of %d)", kind, len(seated), len(nodes))
@@ -293,6 +296,11 @@ class DefendedStrategy(Coordinated, FedAvg):
             self.coordinator.record()
         return (None if arrays is None else to_record(arrays)), MetricRecord(figures | round_metrics(result))
 
+    def _replayed(self) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._recorded_model is None and not self.coordinator.intake.deltas:
+            self._recorded_model = to_record(self.coordinator.model)
+        return self._recorded_model, None if self._within_start else MetricRecord()
+
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         submissions = self._submissions("aggregate_evaluate", replies, None)
         admitted = self.coordinator.admit_evaluations(submissions)
@@ -325,6 +333,8 @@ def _surround_hooks(kind: type[DefendedStrategy]) -> None:
         lambda self: self.coordinator.begin_round(evaluates=bool(self.fraction_evaluate)),
     )
     surround(kind, "configure_evaluate", kind._open_evaluation)
+    bypass_in_replay(kind, "aggregate_train", kind._replayed)
+    bypass_in_replay(kind, "aggregate_evaluate", lambda _: None)
 
 
 _surround_hooks(DefendedStrategy)

@@ -24,9 +24,10 @@ from fedcouple.runs.ledger import restore_charges, save_charges
 from fedcouple.strategies.combinations import refuse_unsafe_callers
 from fedcouple.strategies.deltas import SmallReply
 from fedcouple.strategies.forms import counterparts
+from fedcouple.strategies.hosting import current_host, host_of
 from fedcouple.strategies.intake import Intake, Submission, admit, rejections, sound
 from fedcouple.strategies.metrics import refuse_empty_reports
-from fedcouple.strategies.recording import Recording, scores_in
+from fedcouple.strategies.recording import Recording, same_arrays, scores_in
 from fedcouple.strategies.sampling import Sampler, uniform
 
 logger = logging.getLogger("flwr")
@@ -95,20 +96,53 @@ class Coordinator:
         self._noticed: set[str] = set()
         self._unrecorded: dict[str, Any] | None = None  # the scores of a round that is held back for them
         self._resumes = False
-        self._recording = None if run_folder is None else Recording(run_folder, name, class_names)
-        if self._recording and (checkpoint := self._recording.folder.checkpoint()):
-            recorded = self._recording.folder.evidence(until=checkpoint.round, skip_damaged=True)
+        self.banned_by_operator: Mapping[str, str] = {}  # another thread may put a new one in its place
+        self.is_replaying = self._was_replaying = (
+            False  # the app is going through a round that is already recorded
+        )
+        self._replays = 0
+        self._recording: Recording | None = None
+        self._name, self._class_names = name, class_names
+        self._own_folder = None if run_folder is None else Path(run_folder)
+        self._has_met_host = False
+        if self._own_folder and (host := current_host()):
+            host.propose(self._own_folder)
+        elif self._own_folder:
+            self._take_up(Recording(self._own_folder, name, class_names))
+
+    def _take_up(self, recording: Recording) -> None:
+        self._recording = recording
+        if checkpoint := recording.folder.checkpoint():
+            recorded = recording.folder.evidence(until=checkpoint.round, skip_damaged=True)
             self.pipeline.restore(checkpoint.defence, recorded)
-            if privacy:
-                restore_charges(self._recording.folder, privacy)
+            if self.pipeline.privacy:
+                restore_charges(recording.folder, self.pipeline.privacy)
             self.model, self.rounds_done, self._resumes = checkpoint.model, checkpoint.round, True
+
+    def _meet_host(self) -> None:
+        """Not when it is made: a strategy may be only the aggregator of another.
+
+        The app does not know that its run is resumed, and counts from round 1. So its first rounds ask
+        nobody, and give it the recorded model.
+        """
+        if self._has_met_host or not (host := current_host()):
+            return
+        self._has_met_host, known = True, self.rounds_done
+        if folder := host.adopt(self):
+            self._take_up(
+                Recording(folder, self._name, self._class_names).adopted(self._name, self._class_names)
+            )
+            self._replays = self.rounds_done - known
+        elif self._own_folder:
+            self._take_up(Recording(self._own_folder, self._name, self._class_names))
 
     @property
     def banned(self) -> dict[str, str]:
-        return self.pipeline.screen.banned if self.pipeline.screen else {}
+        return {**(self.pipeline.screen.banned if self.pipeline.screen else {}), **self.banned_by_operator}
 
     def eligible(self, clients: Iterable[str]) -> list[str]:
-        return sorted(client for client in clients if client not in self.banned)
+        banned = self.banned
+        return sorted(client for client in clients if client not in banned)
 
     def draw(self, number: int, clients: Iterable[str], seats: int, *, training: bool) -> Sequence[str]:
         """The clients to ask. Where bans leave too few, all the rest."""
@@ -120,8 +154,11 @@ class Coordinator:
 
     def model_to_resume(self, given: Callable[[], Arrays]) -> Arrays | None:
         """The run folder's last model, in place of the app's first one unless that is a checkpoint's."""
+        self._meet_host()
         resumes, self._resumes = self._resumes, False
-        if not (resumes and self._recording) or self._recording.has_model(model := given()):
+        if not (resumes and self._recording) or (
+            self._recording.has_model(model := given()) and not self._replays
+        ):
             return None
         path = self._recording.folder.path
         origins = counterparts(model, {name: array.shape for name, array in self.model.items()})
@@ -139,7 +176,14 @@ class Coordinator:
 
     def begin_round(self, *, evaluates: bool) -> None:
         """Before anybody is asked. If clients will evaluate, the round must never show an ε."""
+        self._meet_host()
+        self._was_replaying, self.is_replaying = self.is_replaying, self._replays > 0
+        if self.is_replaying:
+            self._replays -= 1
+            return
         self.record()
+        if host := host_of(self):
+            host.before_round(self)
         if evaluates:
             self.void_privacy(EVALUATION_IS_PUBLIC)
         if self._recording:  # a strategy that was unpickled may find later rounds there
@@ -156,6 +200,10 @@ class Coordinator:
         """`model` is what the clients were sent."""
         if not model and (self.intake.private or self.intake.deltas):
             raise FedcoupleError("Noise and deltas need a first model to start from, and this one is empty.")
+        if self._was_replaying and self.intake.deltas and not same_arrays(model, self.model):
+            raise FedcoupleError(
+                "The app adds up the deltas itself, so it cannot be given the recorded model."
+            )
         if self._small_reply:
             self._small_reply.check(model)
         self.model, self._asked, self._resumes = model, list(dict.fromkeys(asked)), False
@@ -191,6 +239,8 @@ class Coordinator:
         verdicts = sorted([*result.verdicts, *rejections(submissions)], key=lambda verdict: verdict.client)
         self.last_round = result = replace(result, verdicts=verdicts)
         self.rounds_done, self._unrecorded = number, {}
+        if host := host_of(self):
+            self._unrecorded |= host.after_round(result)
         self._has_trained |= arrays is not None
         self._announce(result, changed=arrays is not None)
         return arrays, result, used
@@ -219,13 +269,15 @@ class Coordinator:
                 model = _shrunk(updates, row, float(screened.shrinks[row]))
                 passed.append(Passed(submission, self._as_replied(model, updates), weight))
         arrays = aggregator(passed) if passed else None
+        notice = None
         if arrays:
-            if self.intake.exact:
-                arrays = {name: arrays[name].astype(array.dtype) for name, array in sent.items()}
-            arrays = self._mended(arrays, layout, passed)
+            arrays, notice = self._mended(
+                _like(sent, arrays) if self.intake.exact else arrays, layout, passed
+            )
         self.model = arrays or sent
         coefficients = shares(screened.weights) * screened.shrinks * bool(arrays)
-        return arrays, screened.settle(coefficients, "the aggregator made no model of this round")
+        result = screened.settle(coefficients, "the aggregator made no model of this round")
+        return arrays, replace(result, notices=(*result.notices, notice)) if notice else result
 
     def _as_replied(self, model: Arrays, updates: Updates) -> Arrays:
         """A model in the terms that the clients use."""
@@ -237,18 +289,19 @@ class Coordinator:
                 for name, a in model.items()
             }
 
-    def _mended(self, arrays: Arrays, layout: Layout, passed: list[Passed]) -> Arrays | None:
-        """Somebody else's result, without what would end all training."""
+    def _mended(
+        self, arrays: Arrays, layout: Layout, passed: list[Passed]
+    ) -> tuple[Arrays | None, str | None]:
+        """Somebody else's result, without what would end all training, and what was wrong with it."""
         if not all(np.isfinite(arrays[name]).all() for name in layout.spans if name in arrays):
-            logger.warning("The aggregator's result is not finite, and is not used.")
-            return None
-        mended = dict(arrays)
+            return None, "The aggregator's result is not finite, and is not used."
+        mended, notice = dict(arrays), None
         for name in () if self.intake.deltas else layout.variances:
             if name in arrays and arrays[name].shape == layout.shapes[name] and (arrays[name] < 0).any():
-                self.notice("The aggregator made a variance negative. The clients' median takes its place.")
+                notice = "The aggregator made a variance negative. The clients' median takes its place."
                 usual = low_median([reply.arrays[name] for reply in passed])
                 mended[name] = np.where(arrays[name] < 0, usual, arrays[name]).astype(arrays[name].dtype)
-        return mended
+        return mended, notice
 
     def _fit(self, layout: Layout) -> None:
         if layout is not self._layout:
@@ -322,6 +375,10 @@ class Coordinator:
         if self._recording:
             self._recording.complete(self.model, self.banned)
 
+    def release_folder(self) -> None:
+        if self._recording:
+            self._recording.close()
+
     def _announce(self, result: RoundResult, *, changed: bool) -> None:
         for notice in result.notices:
             self.notice(notice)
@@ -351,6 +408,17 @@ class Coordinator:
         if text not in self._noticed:
             self._noticed.add(text)
             logger.warning(text)
+
+
+def _like(model: Arrays, arrays: Arrays) -> Arrays:
+    """An aggregator's result in the model's order and dtypes."""
+    for name, array in model.items():
+        if name not in arrays or arrays[name].shape != array.shape:
+            found = f"one of shape {arrays[name].shape}" if name in arrays else "none"
+            raise FedcoupleError(
+                f"The strategy must return {name!r} in shape {array.shape}, but gave {found}."
+            )
+    return {name: arrays[name].astype(array.dtype) for name, array in model.items()}
 
 
 def _shrunk(updates: Updates, row: int, factor: float) -> Arrays:

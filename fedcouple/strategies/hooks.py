@@ -24,6 +24,8 @@ def surround(kind: type, name: str, after: Step, before: Step | None = None) -> 
             return method(self, *args, **kwargs)
         if before:
             before(self)
+        if self.coordinator.is_replaying:
+            return []
         self._configuring = True
         try:
             instructions = list(method(self, *args, **kwargs))
@@ -34,3 +36,17 @@ def surround(kind: type, name: str, after: Step, before: Step | None = None) -> 
 
     surrounded.surrounded = surrounded  # type: ignore[attr-defined]
     setattr(kind, name, surrounded)
+
+
+def bypass_in_replay(kind: type, name: str, instead: Step) -> None:
+    """A round that is already recorded has no replies, so no override of a method may run for it."""
+    method = getattr(kind, name)
+    if getattr(method, "bypassed", None) is method:
+        return
+
+    @wraps(method)
+    def bypassed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return instead(self) if self.coordinator.is_replaying else method(self, *args, **kwargs)
+
+    bypassed.bypassed = bypassed  # type: ignore[attr-defined]
+    setattr(kind, name, bypassed)

@@ -29,7 +29,8 @@ from fedcouple.strategies.coordinator import (
     Coordinator,
     Passed,
 )
-from fedcouple.strategies.hooks import surround
+from fedcouple.strategies.hooks import bypass_in_replay, surround
+from fedcouple.strategies.hosting import client_name
 from fedcouple.strategies.intake import Submission, printable
 from fedcouple.strategies.legacy_clients import EligibleClients
 from fedcouple.strategies.metrics import ABSURD_METRIC, averages, bounded_figures, call_as_sent, round_metrics
@@ -147,14 +148,16 @@ class CouplingFilter(Coordinated, FedAvg):
         **__: Any,
     ) -> list[Any]:
         coordinator = self.coordinator
-        instructions = [pair for pair in instructions if str(pair[0].cid) not in coordinator.banned]
-        connected = [str(cid) for cid in list(client_manager.all())]
-        coordinator.note_unnamed(connected)
+        instructions = [pair for pair in instructions if client_name(pair[0].cid) not in coordinator.banned]
+        connected = [client_name(cid) for cid in list(client_manager.all())]
+        coordinator.note_unnamed(
+            cid for cid in map(str, list(client_manager.all())) if client_name(cid) == cid
+        )
         sent = [instruction.parameters for _, instruction in instructions] or [parameters]
         if any(other is not sent[0] and other.tensors != sent[0].tensors for other in sent):
             coordinator.notice(DIFFERENT_MODELS)
         coordinator.open_round(
-            self._arrays(sent[0]), [str(proxy.cid) for proxy, _ in instructions], connected
+            self._arrays(sent[0]), [client_name(proxy.cid) for proxy, _ in instructions], connected
         )
         return instructions
 
@@ -165,7 +168,9 @@ class CouplingFilter(Coordinated, FedAvg):
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, Metrics]:
         submissions = [
-            Submission(str(proxy.cid), (proxy, r), r.num_examples, r.metrics, self._encoded(r.parameters))
+            Submission(
+                client_name(proxy.cid), (proxy, r), r.num_examples, r.metrics, self._encoded(r.parameters)
+            )
             for proxy, r in results
         ]
         if failures and not self.accept_failures:
@@ -173,7 +178,7 @@ class CouplingFilter(Coordinated, FedAvg):
                 submission.refuse("another client failed, and accept_failures is off")
         # A failure that is a bare exception names no client; its seat is reported as "no reply".
         submissions += [
-            Submission(str(failure[0].cid), problem=f"error: {printable(failure[1].status.message)}")
+            Submission(client_name(failure[0].cid), problem=f"error: {printable(failure[1].status.message)}")
             for failure in failures
             if isinstance(failure, tuple)
         ]
@@ -236,8 +241,10 @@ class CouplingFilter(Coordinated, FedAvg):
         *_: Any,
         **__: Any,
     ) -> list[Any]:
-        instructions = [pair for pair in instructions if str(pair[0].cid) not in self.coordinator.banned]
-        self.coordinator.open_evaluation([str(proxy.cid) for proxy, _ in instructions])
+        instructions = [
+            pair for pair in instructions if client_name(pair[0].cid) not in self.coordinator.banned
+        ]
+        self.coordinator.open_evaluation([client_name(proxy.cid) for proxy, _ in instructions])
         self.coordinator.adopt(partial(self._arrays, parameters))
         if not instructions:  # Flower then skips `aggregate_evaluate`
             self.coordinator.record()
@@ -250,7 +257,7 @@ class CouplingFilter(Coordinated, FedAvg):
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, Metrics]:
         admitted = self.coordinator.admit_evaluations(
-            Submission(str(proxy.cid), (proxy, r), r.num_examples, {**r.metrics, "loss": r.loss})
+            Submission(client_name(proxy.cid), (proxy, r), r.num_examples, {**r.metrics, "loss": r.loss})
             for proxy, r in results
         )
         loss, metrics = None, {}
@@ -284,6 +291,7 @@ def _surround_hooks(kind: type[CouplingFilter]) -> None:
         lambda self: self.coordinator.begin_round(evaluates=bool(self.fraction_evaluate)),
     )
     surround(kind, "configure_evaluate", kind._open_evaluation)
+    bypass_in_replay(kind, "evaluate", lambda _: None)
 
 
 _surround_hooks(CouplingFilter)

@@ -8,6 +8,8 @@ from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.criterion import Criterion
 
+from fedcouple.strategies.hosting import client_name
+
 Draw = Callable[[Iterable[str], int], Sequence[str]]
 
 
@@ -17,7 +19,9 @@ class _NotBanned(Criterion):
     other: Criterion | None
 
     def select(self, client: ClientProxy) -> bool:
-        return str(client.cid) not in self.banned and (self.other is None or self.other.select(client))
+        return client_name(client.cid) not in self.banned and (
+            self.other is None or self.other.select(client)
+        )
 
 
 class EligibleClients(ClientManager):
@@ -35,7 +39,7 @@ class EligibleClients(ClientManager):
         return self.num_available()
 
     def _banned_connected(self) -> int:
-        return sum(str(cid) in self._banned for cid in list(self._manager.all()))
+        return sum(client_name(cid) in self._banned for cid in list(self._manager.all()))
 
     def _needed(self, count: int) -> int:
         """How many must be connected for `count` to be, with the banned counted whether they are or not."""
@@ -52,7 +56,9 @@ class EligibleClients(ClientManager):
 
     def all(self) -> dict[str, ClientProxy]:
         return {
-            cid: proxy for cid, proxy in list(self._manager.all().items()) if str(cid) not in self._banned
+            cid: proxy
+            for cid, proxy in list(self._manager.all().items())
+            if client_name(cid) not in self._banned
         }
 
     def wait_for(self, num_clients: int, timeout: int = PATIENCE) -> bool:
@@ -69,9 +75,9 @@ class EligibleClients(ClientManager):
         if self._manager.num_available() < self._needed(minimum):
             self.wait_for(minimum)
         allowed = _NotBanned(self._banned, criterion)
-        proxies = {str(cid): proxy for cid, proxy in self.all().items() if allowed.select(proxy)}
+        proxies = {client_name(cid): proxy for cid, proxy in self.all().items() if allowed.select(proxy)}
         if self._draw:
             return [proxies[client] for client in self._draw(proxies, num_clients)]
         seats = min(num_clients, len(proxies))
         chosen = self._manager.sample(seats, self._needed(minimum), allowed, **more)
-        return [proxy for proxy in chosen if str(proxy.cid) not in self._banned]
+        return [proxy for proxy in chosen if client_name(proxy.cid) not in self._banned]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -39,6 +39,10 @@ def scores_in(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return scores
 
 
+def same_arrays(one: Arrays, other: Arrays) -> bool:
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
 class Recording:
     """A new run folder, or one that such a strategy wrote before."""
 
@@ -53,6 +57,14 @@ class Recording:
             about = {"classes": list(classes)} if classes else {}
             self.folder = RunFolder.create(path, {"strategy": {"name": strategy}}, **about)
             self.open()
+
+    def adopted(self, strategy: str, classes: Sequence[str] | None) -> Self:
+        """For a folder that a host made before it knew the strategy."""
+        self.open()
+        self.folder.change_settings({"strategy": {"name": strategy}})
+        if classes:
+            self.folder.describe(classes=list(classes))
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writer": None}  # it holds a lock
@@ -78,7 +90,7 @@ class Recording:
         """Whether this is the model of one of the checkpoints."""
         for number in reversed(self.folder.numbers_of("checkpoints")):
             kept = checkpoint.model if (checkpoint := self.folder.checkpoint(until=number)) else {}
-            if kept.keys() == model.keys() and all(np.array_equal(kept[n], model[n]) for n in model):
+            if same_arrays(kept, model):
                 return True
         return False
 

@@ -33,10 +33,12 @@ class Directory:
         """Every node seen so far, by name."""
         return {name: node_id for node_id, name in self._names.items()}
 
-    def connected(self, grid: Grid, at_least: int = 0, banned: Collection[str] = ()) -> dict[str, int]:
+    def connected(
+        self, grid: Grid, at_least: int = 0, banned: Callable[[], Collection[str]] = tuple
+    ) -> dict[str, int]:
         """The connected nodes by name, once there are enough. The banned count, connected or not."""
         last_count = None
-        while (count := len((nodes := self._look(grid)).keys() | banned)) < at_least:
+        while (count := len((nodes := self._look(grid)).keys() | set(banned()))) < at_least:
             if count != last_count:
                 last_count = count
                 logger.info("Waiting for nodes: %d of %d connected.", count, at_least)

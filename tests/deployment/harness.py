@@ -6,15 +6,28 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 import sysconfig
 import time
+from pathlib import Path
 
 import psutil
+from typer.testing import CliRunner
 
-from fedcouple.launch.processes import OFFLINE
+from fedcouple.cli.main import app
+from fedcouple.launch.offline import OFFLINE
 
 
-def wait_until(condition, timeout=120):
+def fedcouple(*words):
+    """What a quick command prints. It runs in the test's process."""
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+
+
+def status(run):
+    return json.loads(fedcouple("status", run, "--json"))
+
+
+def wait_until(condition, timeout=240):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -47,7 +60,7 @@ class Command:
     def __init__(self, words, log, cwd, variables=()):
         self.log = log
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-        environment = {**os.environ, **OFFLINE, "PATH": path, **dict(variables)}
+        environment = {**os.environ, **OFFLINE, "PATH": path, "OMP_NUM_THREADS": "1", **dict(variables)}
         with log.open("wb") as output:
             self.process = psutil.Popen(
                 [str(word) for word in words], cwd=cwd, env=environment, stdout=output, stderr=output
@@ -64,7 +77,7 @@ class Command:
         wait_until(lambda: self.process.poll() is not None or text in self.output)
         assert text in self.output
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=240):
         return self.process.wait(timeout)
 
     def end(self, how=signal.SIGTERM):
@@ -97,6 +110,11 @@ class Commands:
         log = self.folder / f"command-{len(self.started)}.log"
         self.started.append(Command(words, log, cwd or self.folder, variables))
         return self.started[-1]
+
+    def start_clients(self, options, imports=""):
+        """A `fedcouple client` for each list of options. They all exit 0 if this command does."""
+        words = json.dumps([["client", *map(str, some)] for some in options])
+        return self.start(sys.executable, "-P", Path(__file__).with_name("sites.py"), imports, words)
 
     def close(self):
         for command in self.started:

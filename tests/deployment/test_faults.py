@@ -14,7 +14,7 @@ from tests.deployment.harness import rounds_of, verdicts, wait_for_round, wait_u
 
 pytestmark = pytest.mark.flower
 
-DEADLINE = 5
+DEADLINE = 8  # seconds: an honest round must fit in it while other tests share the cores
 ENDLESS = 100_000
 MALICIOUS = ("--malicious", "--set", "attack.start=1")
 FLIP = ("--malicious", "--set", "attack.start=7")

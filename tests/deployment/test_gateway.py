@@ -1,8 +1,7 @@
-"""The gateway in front of a real SuperLink. The test plays the ServerApp and each SuperNode."""
+"""The gateway over TLS on loopback. The test plays the ServerApp and each client."""
 
 import contextlib
 import itertools
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -10,32 +9,26 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.app.message import remove_content_from_message
-from flwr.common.serde import message_from_proto, message_to_proto, run_from_proto
-from flwr.proto import fleet_pb2, message_pb2, run_pb2, runtime_pb2
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto import fleet_pb2, message_pb2, run_pb2
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.superlink.grid.http_grid import HttpGrid
 
 from fedcouple.errors import FedcoupleError
-from fedcouple.launch.address import Address
+from fedcouple.launch.address import Address, bypass_proxy
+from fedcouple.launch.client import Site, take_part
 from fedcouple.launch.credentials import ClientCredentials, create_credentials
 from fedcouple.launch.gateway import fleet, members
+from fedcouple.launch.gateway.grid import GatewayGrid
 from fedcouple.launch.gateway.service import Gateway
-from fedcouple.launch.node import NodeKeeper, fleet_client
-from fedcouple.launch.processes import Supervisor, free_port
-from fedcouple.launch.server import start_superlink
-from fedcouple.server.channel import GatewayChannel
-from fedcouple.server.gated_grid import GatedGrid
+from fedcouple.launch.node import Mailbox, fleet_client
+from fedcouple.launch.presence import BUILT_IN
+from fedcouple.launch.processes import free_port
+from fedcouple.launch.server import COMPONENTS
 from tests.deployment.harness import wait_until
-
-pytestmark = pytest.mark.flower
 
 
 def model(value, size=100):
@@ -52,45 +45,22 @@ class Server:
         self.credentials = create_credentials(folder, 1, ["localhost"])
         self.address = Address("127.0.0.1", free_port())
         self.notices = []
-        supervisor = stack.enter_context(Supervisor())
-        _, port = start_superlink(supervisor, self.credentials, {}, "--isolation", "process")
-        channel_path = supervisor.home / "channel"
-        gateway = Gateway(self.address.listen(), self.credentials, port, channel_path, self.notices.append)
-        stack.enter_context(gateway)
-        gateway.superlink.start_run({})
-        self.channel = GatewayChannel(channel_path)
-        self.grid = GatedGrid(self._become_server_app(stack, port), self.channel, deadline=60)
-
-    def _become_server_app(self, stack, port):
-        target = (f"127.0.0.1:{port}", False, self.credentials.authority.read_bytes())
-        with RuntimeHttpClient.from_server_address(*target, []) as runtime:
-            wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
-            token = runtime.AcquireTask(wanted).token
-        runtime = RuntimeHttpClient.from_server_address(*target, [RuntimeTokenHttpInterceptor(token)])
-        task = stack.enter_context(runtime).PullTaskInput(runtime_pb2.PullTaskInputRequest())
-        self._runtime = runtime
-        heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(runtime))
-        heartbeat.start()
-        stack.callback(heartbeat.stop)
+        bypass_proxy("127.0.0.1")
         stack.callback(setattr, TaskIdentity, "run_id", TaskIdentity.run_id)
-        stack.callback(setattr, TaskIdentity, "task_id", TaskIdentity.task_id)
-        TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, task.run.run_id
-        grid = HttpGrid(*target, token=token)
-        stack.callback(grid.close)
-        grid.set_run(run_from_proto(task.run))
-        return grid
-
-    def stores(self, message):
-        wanted = message_pb2.PullObjectRequest(node=Node(node_id=1), object_id=message.metadata.message_id)
-        return self._runtime.PullObject(wanted).object_found
-
-    def attendance(self):
-        self.channel.catch_up()
-        return self.channel.attendance
+        app = {
+            "app_id": BUILT_IN,
+            "version": "1.0",
+            "components": COMPONENTS,
+            "run_config": {},
+            "series_id": 1,
+        }
+        self.gateway = Gateway(self.address.listen(), self.credentials, self.notices.append, **app)
+        self.attendance = stack.enter_context(self.gateway).attendance
+        self.grid = GatewayGrid(self.gateway)
 
     def enrol(self):
         credentials = ClientCredentials(self.credentials.enrol(self.folder))
-        wait_until(lambda: self.attendance() and credentials.name in self.attendance().enrolled)
+        wait_until(lambda: credentials.name in self.attendance().enrolled)
         return ScriptedNode(self, credentials)
 
     def instruct(self, node, deadline=60):
@@ -98,8 +68,7 @@ class Server:
         with ThreadPoolExecutor(1) as thread:
             poll = thread.submit(node.poll)
             wait_until(lambda: node.presence() == "idle")
-            self.grid.deadline = deadline
-            self.grid.push_messages([Message(model(0), node.id, "train", group_id="nonce")])
+            self.grid.push_messages([Message(model(0), node.id, "train", group_id="nonce", ttl=deadline)])
             return poll.result()
 
     def reply_to(self, instruction):
@@ -110,7 +79,7 @@ class ScriptedNode:
     def __init__(self, server, credentials):
         self.credentials = credentials
         self.name = credentials.name
-        self.fleet = fleet_client(credentials, server.address)
+        self.fleet = fleet_client(credentials, server.address, 30)
         self.id = self.fleet.ActivateNode(fleet_pb2.ActivateNodeRequest()).node_id
         self.node = Node(node_id=self.id)
 
@@ -158,7 +127,7 @@ def test_a_reply_carries_the_signers_identity_whatever_it_claims(server):
     received = server.reply_to(instruction)
     assert (received.metadata.src_node_id, received.metadata.group_id) == (node.id, "nonce")
     assert value_of(received) == 1
-    assert not server.stores(instruction) and not server.stores(received)
+    assert not node.can_download(instruction)
 
 
 def test_a_client_cannot_read_delete_or_answer_anothers_instruction(server):
@@ -196,11 +165,9 @@ def test_half_a_reply_never_blocks_the_server(server):
     node = server.enrol()
     instruction = server.instruct(node, deadline=2)
     assert node.send(Message(model(1), reply_to=instruction), objects=2)
-    assert server.stores(instruction)
     assert not server.grid.pull_messages([instruction.metadata.message_id])
     wait_until(lambda: node.name not in server.attendance().present, timeout=10)
-    wait_until(lambda: not server.stores(instruction), timeout=10)
-    assert not server.grid.pull_messages([instruction.metadata.message_id])
+    assert "missed the deadline" in server.reply_to(instruction).error.reason
     assert not node.send(Message(model(1), reply_to=instruction))
 
 
@@ -229,8 +196,57 @@ def test_a_poll_outlasts_the_time_that_one_request_is_held(server, monkeypatch):
         assert poll.result().metadata.message_id == pushed
 
 
-def join(credentials, address):
-    NodeKeeper(credentials, address, free_port(), print).keep(threading.Event(), threading.Event())
+def test_instructions_to_one_client_wait_their_turn_and_stay_as_they_were_pushed(server):
+    node = server.enrol()
+    node.send(Message(model(1), reply_to=server.instruct(node)))
+    content, ids = RecordDict({"config": ConfigRecord()}), []
+    for step in range(3):
+        content["config"]["step"] = step
+        ids += server.grid.push_messages([Message(content, node.id, "query")])
+    mailbox = Mailbox(node.fleet, print)
+    for _ in ids:
+        mailbox.answer_next(lambda message, _: Message(message.content, reply_to=message))
+    assert [reply.content["config"]["step"] for reply in server.grid.pull_messages(ids)] == [0, 1, 2]
+
+
+def test_a_reply_whose_upload_breaks_is_sent_again_but_not_made_again(server, monkeypatch):
+    node, made = server.enrol(), []
+    instruction, mailbox = server.instruct(node), Mailbox(node.fleet, print)
+
+    def respond(message, _):
+        made.append(message)
+        return Message(model(len(made)), reply_to=message)
+
+    def break_off(_):
+        raise httpx.WriteError("reset")
+
+    with monkeypatch.context() as patch, pytest.raises(httpx.WriteError):
+        patch.setattr(node.fleet, "PushObject", break_off)
+        mailbox.answer_next(respond)
+    mailbox.answer_next(respond)
+    assert value_of(server.reply_to(instruction)) == len(made) == 1
+
+
+def test_a_ban_ends_the_wait_for_a_client_and_stops_the_reply_that_it_has_sent(server):
+    slow, quick = server.enrol(), server.enrol()
+    instructions = [server.instruct(slow, deadline=600), server.instruct(quick)]
+    assert quick.send(Message(model(1), reply_to=instructions[1]))
+    server.gateway.hub.banned = {slow.name: "", quick.name: ""}
+    assert all("banned by the operator" in server.reply_to(asked).error.reason for asked in instructions)
+
+
+def join(credentials, address, app_id=BUILT_IN, **options):
+    site = Site(lambda: None)
+    site.app_id = app_id
+    take_part(site, credentials, address, print, **options)
+
+
+def test_a_client_with_another_app_or_without_patience_says_so(server):
+    credentials = server.enrol().credentials
+    with pytest.raises(FedcoupleError, match="runs the built-in task, but this client runs 'me/mine'"):
+        join(credentials, server.address, "me/mine")
+    with pytest.raises(FedcoupleError, match="has been away for 1 s"):
+        join(credentials, Address("127.0.0.1", free_port()), patience=1)
 
 
 def test_revoking_a_key_takes_effect_in_mid_round(server):
@@ -261,6 +277,7 @@ def test_a_public_key_is_no_use_without_its_private_key(server, monkeypatch):
 
 def test_a_wrong_clock_is_named(server, monkeypatch):
     node = server.enrol()
+    node.fleet = fleet_client(node.credentials, server.address, 30)  # it has no signature yet
     late = datetime.now(UTC) - timedelta(hours=1)
     monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: late)
     with pytest.raises(httpx.HTTPStatusError) as refusal:

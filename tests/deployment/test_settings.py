@@ -8,8 +8,15 @@ from fedcouple.launch.address import Address
 from fedcouple.launch.credentials import create_credentials
 from fedcouple.launch.processes import free_port
 from fedcouple.launch.server import prepare_job
+from fedcouple.launch.serving import Deployment
 from fedcouple.launch.sizing import sized
 from fedcouple.settings import load_config
+
+
+def prepare(overrides, credentials, out, **options):
+    return prepare_job(
+        "digits", overrides, Deployment(credentials, Address("localhost", 1), None, out, **options)
+    )
 
 
 def size(source, *overrides, enrolled=6):
@@ -33,9 +40,9 @@ def test_numbers_that_the_user_wrote_stand(tmp_path):
 
 def test_a_run_resumes_after_a_client_was_enrolled(tmp_path):
     credentials = create_credentials(tmp_path / "keys", 2, ["localhost"])
-    job = prepare_job("digits", [], credentials, tmp_path / "run", resume=False)
+    job = prepare([], credentials, tmp_path / "run")
     credentials.enrol(tmp_path / "keys")
-    assert prepare_job("digits", [], credentials, tmp_path / "run", resume=True) == job
+    assert prepare([], credentials, tmp_path / "run", resume=True) == job
 
 
 @pytest.mark.parametrize(
@@ -49,7 +56,7 @@ def test_a_run_resumes_after_a_client_was_enrolled(tmp_path):
 def test_a_server_refuses_to_start(tmp_path, overrides, out, message):
     credentials = create_credentials(tmp_path / "keys", 2, ["localhost"])
     with pytest.raises(FedcoupleError, match=message):
-        prepare_job("digits", overrides, credentials, tmp_path / out, resume=False)
+        prepare(overrides, credentials, tmp_path / out)
     assert not (tmp_path / "run").exists()
 
 

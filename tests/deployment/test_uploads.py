@@ -3,11 +3,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Error, Message, Metadata, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_id, get_object_tree
 
-from fedcouple.launch.gateway.uploads import ReplyRefusedError, Upload, reply_quota
+from fedcouple.launch.gateway.uploads import UNSIZED_QUOTA, Quotas, ReplyRefusedError, Upload, reply_quota
 
 MEGABYTE = 1 << 20
 QUOTA = reply_quota(arrays=1, array_bytes=MEGABYTE)
@@ -83,6 +83,24 @@ def test_a_repeated_child_counts_each_time(level):
 def test_metrics_count_for_what_they_take_once_parsed():
     with pytest.raises(ReplyRefusedError, match="far larger"):
         upload(*deflated(content=RecordDict({"metrics": MetricRecord({"zeros": [0] * 500_000})})))
+
+
+def test_masked_arrays_in_a_config_record_count_as_arrays_but_many_short_values_do_not():
+    masked = RecordDict({"masked": ConfigRecord({"parameters": [bytes(MEGABYTE)] * 2})})
+    assert upload(*deflated(content=masked))["masked"]["parameters"] == [bytes(MEGABYTE)] * 2
+    with pytest.raises(ReplyRefusedError, match="far larger"):
+        upload(*deflated(content=RecordDict({"config": ConfigRecord({"short": [b"a"] * 200_000})})))
+
+
+def test_the_quota_follows_the_largest_model_that_was_sent():
+    def asking(quotas, *sizes):
+        arrays = ArrayRecord([np.zeros(size, np.uint8) for size in sizes])
+        return quotas.for_reply_to(Message(RecordDict({"arrays": arrays}), 2, "train"))
+
+    quotas = Quotas(None)
+    assert asking(quotas) == UNSIZED_QUOTA  # as when a client is asked for the first model
+    assert 20 * MEGABYTE < asking(quotas, 10 * MEGABYTE) == asking(quotas, 1) < 22 * MEGABYTE
+    assert asking(Quotas(5)) == asking(Quotas(5), MEGABYTE) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,25 @@
-"""Each example and the package's own app, submitted with `flwr run` to a real SuperLink."""
+"""Each example through `fedcouple server --app`, and one with `flwr run` on a stock SuperLink too."""
 
+import contextlib
 import subprocess
 from pathlib import Path
 
 import pytest
 import tomli_w
 
+from fedcouple.launch.credentials import create_credentials
 from fedcouple.launch.processes import TUNED, Supervisor, free_port, offline_environment
 from fedcouple.report.audit import audit
-from fedcouple.report.page import write_report
 from fedcouple.runs.folder import RunFolder
+from tests.deployment.harness import Commands
 
 pytestmark = pytest.mark.flower
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+APPS = sorted(file.parent.name for file in EXAMPLES.glob("*/pyproject.toml"))
+# What the clients of each would all import.
+LIBRARIES = {"pytorch": "torch torch._dynamo", "server-optimiser": "torch torch._dynamo"}
+FLIPPERS = ["client-0", "client-1"]
 FEDERATION = "num-supernodes=10 client-resources-num-cpus=1 init-args-num-cpus=1"
 
 
@@ -39,32 +45,35 @@ def flwr_run():
         yield run
 
 
-@pytest.fixture(scope="module", params=["pytorch", "sklearn", "legacy"])
-def example(request, flwr_run, tmp_path_factory):
-    out = tmp_path_factory.mktemp("example") / request.param
-    log = flwr_run(EXAMPLES / request.param, f"run-folder='{out}'")
-    assert out.exists(), log
-    return RunFolder(out), log
+@pytest.mark.parametrize("name", APPS)
+def test_deployed_it_learns_in_spite_of_the_flip_and_names_the_flippers(name, tmp_path):
+    create_credentials(tmp_path / "keys", 10, ["localhost"])
+    app, address = ("--app", EXAMPLES / name), f"127.0.0.1:{free_port()}"
+    with contextlib.closing(Commands(tmp_path)) as commands:
+        options = ("--credentials", "keys/server", "--listen", address, "--run-config", "run-folder='run'")
+        server = commands.start("fedcouple", "server", *app, *options)
+        clients = commands.start_clients(
+            ([*app, "--credentials", f"keys/client-{index}", "--server", address] for index in range(10)),
+            imports=f"sklearn.datasets sklearn.linear_model {LIBRARIES.get(name, '')}",
+        )
+        assert [server.wait(), clients.wait()] == [0, 0]
+    folder = RunFolder(tmp_path / "run")
+    assert (folder.summary()["rounds"], len(folder.rounds())) == (20, 20)
+    assert folder.summary()["accuracy"] > 0.85
+    assert "pulls class 1 toward class 9" in server.output
+    assert "Verdicts" in (folder.path / "report.html").read_text("utf-8")
+    assert set(folder.summary()["banned"]) <= set(FLIPPERS)
+    (attack,) = audit(folder).attacks
+    assert (attack.flip, attack.since, sorted(attack.clients)) == ((1, 9), 8, FLIPPERS)
 
 
-def test_it_learns_in_spite_of_the_flip_and_can_be_reported_on(example):
-    folder, log = example
-    lines = folder.rounds()
+def test_on_stock_flower_the_two_flipping_clients_are_named_and_nobody_else(flwr_run, tmp_path):
+    log = flwr_run(EXAMPLES / "legacy", f"run-folder='{tmp_path / 'run'}'")
+    assert (tmp_path / "run").exists(), log
+    lines = (folder := RunFolder(tmp_path / "run")).rounds()
     assert len(lines) == 20, log
     assert lines[-1]["accuracy"] > 0.85
-    assert "pulls class 1 toward class 9" in log
-    assert "Verdicts" in write_report([folder.path]).read_text("utf-8")
-
-
-def test_the_two_flipping_clients_are_named_and_nobody_else(example):
-    folder, _ = example
     (attack,) = audit(folder).attacks
     assert (attack.flip, attack.since, len(attack.clients)) == ((1, 9), 8, 2)
-    banned = {u["client"] for line in folder.rounds() for u in line["updates"] if u["verdict"] == "banned"}
+    banned = {u["client"] for line in lines for u in line["updates"] if u["verdict"] == "banned"}
     assert banned <= set(attack.clients)
-
-
-def test_the_packages_own_app_ends_with_a_report(flwr_run, tmp_path):
-    settings = "federation.clients=10;federation.rounds=2;attack.malicious=0;attack.start=1"
-    log = flwr_run(EXAMPLES.parent, f"out='{tmp_path / 'run'}' set='{settings}'")
-    assert (tmp_path / "run" / "report.html").is_file(), log

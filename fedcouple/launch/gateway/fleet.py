@@ -1,10 +1,9 @@
-"""The Fleet routes that clients may call. A request's path is never passed on, so no other can be reached."""
+"""The routes of Flower's Fleet API that clients need. The server has no others."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import httpx
 from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE, Status
 from flwr.proto import fab_pb2, fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
 from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
@@ -20,12 +19,13 @@ from fedcouple.launch.gateway.hub import Hub
 from fedcouple.launch.gateway.members import SILENCE_SECONDS, Member
 from fedcouple.launch.gateway.signatures import MAX_AGE, Signature
 from fedcouple.launch.gateway.uploads import TOO_LARGE, ReplyRefusedError, Upload
-from fedcouple.launch.gateway.upstream import FLEET_PREFIX
 from fedcouple.launch.presence import CURRENT_RUN, Presence
 
+FLEET_PREFIX = "/v1/fleet/"
 HOLD_SECONDS = 20.0  # a SuperNode gives up on a request after 30
 MAX_OPEN_REQUESTS = 8  # for each key; an honest client has at most 4
 SMALL_BODY = 4096
+LARGEST_OBJECT = 32 << 20  # only arrays travel in chunks
 
 
 class Call(NamedTuple):
@@ -35,41 +35,37 @@ class Call(NamedTuple):
     request: Request
 
 
-Answer: TypeAlias = Proto | bytes | Response
+Answer: TypeAlias = Proto | Response
 
 
 async def _activate(call: Call) -> Answer:
-    await call.member.upstream.keep_online()
-    return fleet_pb2.ActivateNodeResponse(node_id=call.member.upstream.node.node_id)
+    return fleet_pb2.ActivateNodeResponse(node_id=call.member.node_id)
 
 
 async def _deactivate(call: Call) -> Answer:
-    await call.member.leave("has disconnected")
+    call.member.leave("has disconnected")
     return fleet_pb2.DeactivateNodeResponse()
 
 
-async def _heartbeat(call: Call) -> Answer:
-    await call.member.upstream.keep_online()
+async def _heartbeat(_: Call) -> Answer:
     return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)
 
 
 async def _get_run(call: Call) -> Answer:
-    member = call.member
+    member, run = call.member, call.hub.run
     if call.message.run_id != CURRENT_RUN:
-        return await member.upstream.call("get-run", call.message)
+        return run_pb2.GetRunResponse(run=run)
     if call.hub.run_ended:
         member.knows_run_ended = True
     presence = Presence.IDLE if member.open_polls else Presence.BUSY if member.present else Presence.ABSENT
     status = run_pb2.RunStatus(
-        status=Status.FINISHED if member.knows_run_ended else Status.RUNNING,
-        sub_status=presence,
-        details=str(member.upstream.node.node_id),
+        status=Status.FINISHED if member.knows_run_ended else Status.RUNNING, sub_status=presence
     )
-    return run_pb2.GetRunResponse(run=run_pb2.Run(status=status))
+    return run_pb2.GetRunResponse(run=run_pb2.Run(fab_id=run.fab_id, status=status))
 
 
 async def _get_fab(call: Call) -> Answer:
-    return await call.member.upstream.call("get-fab", call.message)
+    return fab_pb2.GetFabResponse(fab=call.hub.fab)
 
 
 async def _pull_messages(call: Call) -> Answer:
@@ -86,54 +82,61 @@ async def _pull_messages(call: Call) -> Answer:
         work.cancel()
         hang_up.cancel()
     if hang_up in done and not member.open_polls:
-        await member.leave("has disconnected")
-    if member.assignment:
-        return member.assignment.offer
-    if Signature.read(call.request.headers).age < MAX_AGE - 2 * HOLD_SECONDS:
+        member.leave("has disconnected")
+    if member.instruction:
+        return member.instruction.offer
+    if not call.hub.run_ended and Signature.read(call.request.headers).age < MAX_AGE - 2 * HOLD_SECONDS:
         return RedirectResponse(f"{FLEET_PREFIX}pull-messages")  # the node asks again at once
     return fleet_pb2.PullMessagesResponse()
 
 
 async def _pull_object(call: Call) -> Answer:
-    assignment = call.member.assignment
-    if assignment and call.message.object_id in assignment.object_ids:
-        return await call.member.upstream.call("pull-object", call.message)
-    return message_pb2.PullObjectResponse(object_found=False)
+    instruction = call.member.instruction
+    content = instruction.objects.content(call.message.object_id) if instruction else None
+    if content is None:
+        return message_pb2.PullObjectResponse(object_found=False)
+    return message_pb2.PullObjectResponse(object_found=True, object_available=True, object_content=content)
 
 
 async def _confirm_message_received(_: Call) -> Answer:
-    """Not passed on: the SuperLink would delete whichever message the client names."""
     return message_pb2.ConfirmMessageReceivedResponse()
 
 
 async def _push_messages(call: Call) -> Answer:
-    """Collect the reply here. At the SuperLink, half a reply would block the ServerApp past the deadline."""
-    assignment = call.member.assignment
-    replies, trees = call.message.messages_list, call.message.message_object_trees
-    if not (assignment and replies and trees and replies[0].metadata.reply_to_message_id == assignment.id):
+    asked, replies, trees = (
+        call.member.instruction,
+        call.message.messages_list,
+        call.message.message_object_trees,
+    )
+    if not (asked and replies and trees and replies[0].metadata.reply_to_message_id == asked.id):
         return fleet_pb2.PushMessagesResponse()  # late, or for another client's instruction
-    assignment.upload = Upload(trees[0], assignment.quota)
-    return fleet_pb2.PushMessagesResponse(objects_to_push=assignment.upload.missing, session_id=assignment.id)
+    asked.upload = Upload(trees[0], asked.quota)
+    return fleet_pb2.PushMessagesResponse(objects_to_push=asked.upload.missing, session_id=asked.id)
 
 
 async def _push_object(call: Call) -> Answer:
-    assignment = call.member.assignment
-    if not (assignment and assignment.upload and call.message.session_id == assignment.id):
+    asked = call.member.instruction
+    if not (asked and asked.upload and call.message.session_id == asked.id):
         return message_pb2.PushObjectResponse(stored=False)
     try:
-        assignment.upload.add(call.message.object_id, call.message.object_content)
+        asked.upload.add(call.message.object_id, call.message.object_content)
     except ReplyRefusedError as refusal:
-        await call.member.refuse(str(refusal))
+        call.member.refuse(str(refusal))
         return message_pb2.PushObjectResponse(stored=False)
-    if not assignment.upload.missing:
-        await call.member.accept(assignment.upload)
+    if not asked.upload.missing:
+        await call.member.accept(asked.upload)
     return message_pb2.PushObjectResponse(stored=True)
+
+
+def _object_limit(member: Member) -> int:
+    quota = member.instruction.quota if member.instruction else 0
+    return max(FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE, min(quota, LARGEST_OBJECT)) + SMALL_BODY
 
 
 class Endpoint(NamedTuple):
     answer: Callable[[Call], Awaitable[Answer]]
     request_type: type[Proto]
-    max_body: int = SMALL_BODY
+    max_body: Callable[[Member], int] = lambda _: SMALL_BODY
 
 
 ENDPOINTS = {
@@ -147,36 +150,33 @@ ENDPOINTS = {
     "confirm-message-received": Endpoint(
         _confirm_message_received, message_pb2.ConfirmMessageReceivedRequest
     ),
-    "push-messages": Endpoint(_push_messages, fleet_pb2.PushMessagesRequest, 1 << 20),
-    "push-object": Endpoint(
-        _push_object, message_pb2.PushObjectRequest, FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE + SMALL_BODY
-    ),
+    "push-messages": Endpoint(_push_messages, fleet_pb2.PushMessagesRequest, lambda _: 1 << 20),
+    "push-object": Endpoint(_push_object, message_pb2.PushObjectRequest, _object_limit),
 }
 
 
 async def _read_message(request: Request, endpoint: Endpoint, member: Member) -> Any:
-    body = bytearray()
+    pieces, room = [], endpoint.max_body(member)
     try:
         async with asyncio.timeout(SILENCE_SECONDS) as patience:
             async for piece in request.stream():
                 patience.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
-                body += piece
-                if len(body) > endpoint.max_body:
+                pieces.append(piece)
+                if (room := room - len(piece)) < 0:
                     raise HTTPException(413, "the request is too large")
-        return endpoint.request_type.FromString(bytes(body))
+        return endpoint.request_type.FromString(b"".join(pieces))
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(503, "the request was cut off") from None
     except DecodeError:
         raise HTTPException(400, "the request cannot be decoded") from None
     except HTTPException:
-        await member.refuse(TOO_LARGE)
+        member.refuse(TOO_LARGE)
         raise
 
 
 def _require_own_node(message: Any, member: Member) -> None:
-    """Turns away a SuperNode that joined before the server's restart, so that it joins afresh."""
     claimed = message.node.node_id if hasattr(message, "node") else getattr(message, "node_id", 0)
-    if claimed not in (0, member.upstream.node.node_id):
+    if claimed not in (0, member.node_id):
         raise HTTPException(401, "the node id does not belong to this key")
 
 
@@ -186,7 +186,7 @@ def fleet_app(hub: Hub) -> Starlette:
         if endpoint is None:
             raise HTTPException(404)
         try:
-            member = await hub.identify(Signature.read(request.headers))
+            member = hub.identify(Signature.read(request.headers))
         except HTTPException as refusal:
             hub.say_once(f"Refused {request.client.host if request.client else 'a peer'}: {refusal.detail}")
             raise
@@ -197,16 +197,11 @@ def fleet_app(hub: Hub) -> Starlette:
             message = await _read_message(request, endpoint, member)
             _require_own_node(message, member)
             answer = await endpoint.answer(Call(hub, member, message, request))
-        except httpx.HTTPStatusError as error:
-            raise HTTPException(error.response.status_code, "the SuperLink refused the request") from None
-        except httpx.HTTPError:
-            raise HTTPException(503, "the SuperLink does not answer") from None
         finally:
             member.open_requests -= 1
         if isinstance(answer, Response):
             return answer
-        body = answer if isinstance(answer, bytes) else answer.SerializeToString()
-        return Response(body, media_type=PROTOBUF_MEDIA_TYPE)
+        return Response(answer.SerializeToString(), media_type=PROTOBUF_MEDIA_TYPE)
 
     app = Starlette(routes=[Route(FLEET_PREFIX + "{route}", respond, methods=["POST"])])
     app.router.redirect_slashes = False

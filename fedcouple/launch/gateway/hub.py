@@ -1,116 +1,100 @@
-"""The enrolled clients as a whole, and the gateway's end of the channel to the ServerApp."""
+"""The enrolled clients as a whole. Only the gateway's thread changes them; any may look."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-import httpx
+from flwr.proto.fab_pb2 import Fab
+from flwr.proto.run_pb2 import Run
 from starlette.exceptions import HTTPException
 
 from fedcouple.launch.credentials import ServerCredentials
-from fedcouple.launch.gateway.members import Member
+from fedcouple.launch.gateway.instructions import Instruction
+from fedcouple.launch.gateway.members import Member, unavailable
 from fedcouple.launch.gateway.signatures import Signature
-from fedcouple.launch.gateway.upstream import Upstream
-from fedcouple.server import channel
+from fedcouple.server.quorum import Attendance
+
+BANNED = "is banned by the operator"
 
 
 class Hub:
     def __init__(
-        self,
-        credentials: ServerCredentials,
-        http: httpx.AsyncClient,
-        register: Callable[[str, bytes], int],
-        say: Callable[[str], None],
+        self, credentials: ServerCredentials, run: Run, fab: Fab, say: Callable[[str], None]
     ) -> None:
-        self._credentials = credentials
-        self._http = http
-        self._register = register
-        self._say = say
-        self.say_once = functools.lru_cache(maxsize=256)(say)
-        self._names: dict[bytes, str] = {}
-        self._revoked: set[bytes] = set()
-        self._members: dict[bytes, Member] = {}
-        self._registering = asyncio.Lock()
-        self._server_app: asyncio.StreamWriter | None = None
+        self.run, self.fab = run, fab
         self.run_ended = False
+        self.banned: Mapping[str, str] = {}  # by the operator, with the reason
+        self.members: Mapping[int, Member] = {}  # by node id, with those revoked since the start
+        self._credentials, self._say = credentials, say
+        self.say_once = functools.lru_cache(maxsize=256)(say)
+        self._enrolled: Mapping[bytes, Member] = {}
+        self._admit(*self._read_keys())
 
-    async def identify(self, signature: Signature) -> Member:
-        key = signature.public_key
-        if key in self._revoked:
+    def identify(self, signature: Signature) -> Member:
+        if signature.public_key in self._revoked:
             raise HTTPException(401, "this client's key has been revoked")
-        if key not in self._names:
+        if (member := self._enrolled.get(signature.public_key)) is None:
             raise HTTPException(401, "unknown key: this client is not enrolled with this server")
-        name = self._names[key]
         signature.verify()
-        if key not in self._members:
-            async with self._registering:
-                if key not in self._members:
-                    node_id = await asyncio.to_thread(self._register, name, key)
-                    self._members[key] = Member(name, Upstream(self._http, node_id, signature), self)
-        self._members[key].hear(signature)
-        return self._members[key]
+        member.hear()
+        return member
+
+    def _read_keys(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
+        return self._credentials.enrolled(), self._credentials.revoked()
 
     async def reload_keys(self) -> None:
         try:
-            enrolled, revoked = await asyncio.to_thread(
-                lambda: (self._credentials.enrolled(), self._credentials.revoked())
-            )
+            self._admit(*await asyncio.to_thread(self._read_keys))
         except OSError as error:
             self.say_once(f"Cannot read the clients' keys, so the last list stands: {error}")
-            return
-        self._revoked = set(revoked.values())
-        names = {key: name for name, key in enrolled.items() if key not in self._revoked}
-        changed, self._names = names != self._names, names
-        for key, member in list(self._members.items()):
-            if key not in names:
-                await member.leave("has been revoked")
-        if changed:
-            self._send_attendance()
 
-    async def check_clocks(self) -> None:
-        for member in list(self._members.values()):
-            await member.check_clock()
+    def _admit(self, enrolled: Mapping[str, bytes], revoked: Mapping[str, bytes]) -> None:
+        self._revoked, before = set(revoked.values()), self._enrolled
+        self._enrolled = {
+            key: before.get(key) or Member(name, key, self.say)
+            for name, key in enrolled.items()
+            if key not in self._revoked
+        }
+        self.members = {**self.members, **{member.node_id: member for member in self._enrolled.values()}}
+        for key in before.keys() - self._enrolled.keys():
+            before[key].leave("has been revoked")
+            before[key].has_work.set()  # so that it asks again, and is told
+
+    def check_members(self, *, was_deaf: bool) -> None:
+        """`was_deaf`: the server stood still, so the silence since the last check is not the clients'."""
+        for member in self._enrolled.values():
+            if was_deaf and member.present:
+                member.hear()
+            if member.name in self.banned:
+                member.withdraw(BANNED)
+            member.check_clock()
+
+    def assign(self, instruction: Instruction) -> None:
+        member = self.members.get(instruction.node_id)
+        if member is None or not member.present:
+            instruction.answer(unavailable("is not connected"))
+        elif member.name in self.banned:
+            instruction.answer(unavailable(BANNED))
+        else:
+            member.assign(instruction)
+
+    def attendance(self) -> Attendance:
+        members = self._enrolled.values()
+        return Attendance(
+            enrolled=[member.name for member in members],
+            present={member.name: member.node_id for member in members if member.present},
+            busy={member.name for member in members if member.is_busy},
+        )
+
+    def end_run(self) -> None:
+        self.run_ended = True
+        for member in self._enrolled.values():
+            member.withdraw("was not needed any more")
+            member.has_work.set()
 
     @property
     def everyone_knows_run_ended(self) -> bool:
-        return all(
-            member.knows_run_ended or member.is_silent or key not in self._names
-            for key, member in list(self._members.items())
-        )
-
-    async def serve_server_app(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._server_app = writer
-        self._send_attendance()
-        # Python 3.11 prints a traceback for a stream handler that ends by cancellation.
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.CancelledError):
-            async for text in reader:
-                match event := channel.decode(text):
-                    case channel.Pushed():
-                        await self._assign(event)
-                    case channel.Notice():
-                        self.say(event.text)
-
-    async def _assign(self, pushed: channel.Pushed) -> None:
-        for member in self._members.values():
-            if member.upstream.node.node_id == pushed.node_id:
-                await member.assign(pushed)
-                return
-
-    def _send(self, event: channel.Event) -> None:
-        if self._server_app and not self._server_app.is_closing():
-            self._server_app.write(channel.encode(event))
-
-    def _send_attendance(self) -> None:
-        present = {m.name: m.upstream.node.node_id for m in self._members.values() if m.present}
-        self._send(channel.Attendance(enrolled=list(self._names.values()), present=present))
-
-    def presence_changed(self, notice: str) -> None:
-        self.say(notice)
-        self._send_attendance()
-
-    def settled(self, instruction_id: str) -> None:
-        self._send(channel.Settled(instruction_id=instruction_id))
+        return all(member.knows_run_ended or member.is_silent for member in self._enrolled.values())
 
     def say(self, notice: str) -> None:
         if not self.run_ended:

@@ -5,6 +5,7 @@ from base64 import b64decode
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import Self
 
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
@@ -12,14 +13,18 @@ from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIG
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from starlette.exceptions import HTTPException
 
-HEADERS = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
-# Short of the SuperLink's limit, because the gateway passes a signature on after a delay.
-MAX_AGE = TIMESTAMP_TOLERANCE - 60
+MAX_AGE = TIMESTAMP_TOLERANCE
+
+
+@lru_cache(maxsize=4096)  # a client signs once for many requests
+def _require_match(public_key: bytes, timestamp: str, signature: bytes) -> None:
+    if not verify_signature(bytes_to_public_key(public_key), timestamp.encode(), signature):
+        raise HTTPException(401, "the signature does not match the key")
 
 
 @dataclass(frozen=True)
 class Signature:
-    headers: Mapping[str, str]
+    timestamp: str
     public_key: bytes
     value: bytes
     signed_at: float
@@ -28,7 +33,7 @@ class Signature:
     def read(cls, headers: Mapping[str, str]) -> Self:
         try:
             return cls(
-                headers={name: headers[name] for name in HEADERS},
+                timestamp=headers[TIMESTAMP_HEADER],
                 public_key=b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER], validate=True),
                 value=b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER], validate=True),
                 signed_at=datetime.fromisoformat(headers[TIMESTAMP_HEADER]).timestamp(),
@@ -41,9 +46,7 @@ class Signature:
         return time.time() - self.signed_at
 
     def verify(self) -> None:
-        timestamp = self.headers[TIMESTAMP_HEADER].encode()
-        if not verify_signature(bytes_to_public_key(self.public_key), timestamp, self.value):
-            raise HTTPException(401, "the signature does not match the key")
+        _require_match(self.public_key, self.timestamp, self.value)
         if not -SYSTEM_TIME_TOLERANCE < self.age < MAX_AGE:
             direction = "behind" if self.age > 0 else "ahead of"
             raise HTTPException(400, f"the client's clock is {abs(self.age):.0f} s {direction} the server's")

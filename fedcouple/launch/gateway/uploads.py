@@ -1,11 +1,13 @@
 """Collects the objects of one reply, within a quota on both their own size and their size once decoded."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 
-from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.app.message.arraychunk import ArrayChunk
 from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.recorddict_pb2 import ConfigRecord as ConfigProto
 from flwr.supercore.inflatable.inflatable_object import (
     InflatableObject,
     get_object_body,
@@ -14,9 +16,11 @@ from flwr.supercore.inflatable.inflatable_object import (
     iterate_object_tree,
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from google.protobuf.message import DecodeError
 
 # All but array data is JSON or protobuf, which takes many times its length once it is parsed.
 STRUCTURE_WEIGHT = 32
+UNSIZED_QUOTA = 256 << 20
 MAX_DEPTH = 5  # message, record dict, array record, array, chunk
 MAX_REASON_LENGTH = 500
 TOO_LARGE = "the reply is far larger than the model"
@@ -32,9 +36,35 @@ def reply_quota(arrays: int, array_bytes: int) -> int:
     return 2 * array_bytes + STRUCTURE_WEIGHT * 1024 * (arrays + 32)
 
 
+class Quotas:
+    """Sizes each reply by the largest model that the ServerApp has sent, unless the operator fixed a size."""
+
+    def __init__(self, fixed: int | None) -> None:
+        self._fixed, self._largest = fixed, 0
+
+    def for_reply_to(self, instruction: Message) -> int:
+        arrays = [array for record in instruction.content.array_records.values() for array in record.values()]
+        self._largest = max(self._largest, reply_quota(len(arrays), sum(len(array.data) for array in arrays)))
+        # An instruction without arrays may ask for the first model, or for anything else.
+        return self._fixed or max(self._largest, 0 if arrays else UNSIZED_QUOTA)
+
+
+def _plain_bytes(content: bytes) -> int:
+    """How much of an object decodes to no more than itself. Secure aggregation sends arrays as `bytes`."""
+    if content.startswith(f"{ArrayChunk.__qualname__}  ".encode()):  # its list of children is empty
+        return len(content)
+    if content.startswith(f"{ConfigRecord.__qualname__}  ".encode()):
+        with contextlib.suppress(DecodeError, ValueError):
+            values = [
+                item.value for item in ConfigProto.FromString(get_object_body(content, ConfigRecord)).items
+            ]
+            return sum(len(v.bytes) + len(v.string) + sum(map(len, v.bytes_list.vals)) for v in values)
+    return 0
+
+
 def _weight(content: bytes) -> int:
-    is_chunk = content.startswith(f"{ArrayChunk.__qualname__}  ".encode())  # its list of children is empty
-    return len(content) * (1 if is_chunk else STRUCTURE_WEIGHT)
+    plain = _plain_bytes(content)
+    return plain + (len(content) - plain) * STRUCTURE_WEIGHT
 
 
 def _references(content: bytes) -> Sequence[str]:
