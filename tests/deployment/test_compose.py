@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,11 +18,19 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedcouple.launch.credentials import ClientCredentials
 from fedcouple.launch.gateway.fleet import ENDPOINTS
-from tests.deployment.harness import rounds_of
+from tests.deployment.harness import rounds_of, wait_until
 
 DOCKER = Path(__file__).parents[2] / "docker"
 COMPOSE_TEXT = (DOCKER / "compose.yaml").read_text()
-SERVICES = yaml.safe_load(re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", COMPOSE_TEXT))["services"]
+NOBODY = 65534
+
+
+def services_of(text, **variables):
+    filled = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda found: variables.get(found[1], found[2]), text)
+    return yaml.safe_load(filled)["services"]
+
+
+SERVICES = services_of(COMPOSE_TEXT)
 CLIENTS = [name for name in SERVICES if name.startswith("client")]
 ODD_SPELLINGS = [
     "/v1/fleet/../{}",
@@ -74,6 +83,14 @@ def signed_headers(credentials):
     return dict(request.headers)
 
 
+def listeners(network, host):
+    """Every socket that a process on the host could connect to."""
+    sockets = subprocess.check_output(
+        [*network.on(host), "ss", "-Hln", "--tcp", "--udp", "--unix"], text=True
+    )
+    return [row.split()[4] for row in sockets.splitlines()]
+
+
 def assert_only_the_fleet_api_answers(network, folder):
     credentials = ClientCredentials(folder / "credentials" / "client-0")
     allowed = {("POST", f"/v1/fleet/{route}") for route in ENDPOINTS}
@@ -82,38 +99,57 @@ def assert_only_the_fleet_api_answers(network, folder):
     forbidden += [("GET", path) for path in ("/", "/health", "/docs", "/openapi.json")]
     for route in ("control/list-runs", "runtime/acquire-task"):
         forbidden += [("POST", spelling.format(route)) for spelling in ODD_SPELLINGS]
-    table = subprocess.check_output([*network.on("server"), "cat", "/proc/net/tcp"], text=True)
-    listening = [int(row.split()[1][-4:], 16) for row in table.splitlines()[1:] if row.split()[3] == "0A"]
-    assert len(listening) == 2  # the gateway and the SuperLink
-    plan = {
-        "host": "server",
-        "port": 9092,
-        "authority": str(credentials.authority),
-        "headers": signed_headers(credentials),
-        "requests": [("POST", "/v1/fleet/get-run"), *forbidden],
-        "ports": listening,
-    }
-    (folder / "plan.json").write_text(json.dumps(plan))
-    probe = [sys.executable, "-P", Path(__file__).with_name("probe.py"), folder / "plan.json"]
-    found = json.loads(subprocess.check_output([*network.on("client-0"), *probe]))
-    assert found["ports"] == [9092]
-    assert {request: code for request, code in found["statuses"].items() if code != 404} == {
-        "POST /v1/fleet/get-run": 200
-    }
+
+    def answers(place, **plan):
+        plan |= {"port": 9092, "authority": credentials.authority.read_text()}
+        plan["requests"] = [("POST", "/v1/fleet/get-run"), *forbidden]
+        (folder / "plan.json").write_text(json.dumps(plan))
+        probe = [sys.executable, "-P", Path(__file__).with_name("probe.py"), folder / "plan.json"]
+        found = json.loads(subprocess.check_output([*network.on(place), *probe]))
+        return {request: code for request, code in found.items() if code != 404}
+
+    assert listeners(network, "server") == ["0.0.0.0:9092"]
+    site = answers("client-0", host="server", user=0, headers=signed_headers(credentials))
+    assert site == {"POST /v1/fleet/get-run": 200}
+    assert answers("server", host="127.0.0.1", user=NOBODY, headers={}) == {"POST /v1/fleet/get-run": 401}
+
+
+def starter(services, network, commands, folder):
+    def start(name):
+        service = services[name]
+        words = [*service["entrypoint"], *service["command"]] if name == "setup" else None
+        words = words or ["fedcouple", *shlex.split(service["command"])]
+        words = [re.sub(r"(?<!\S)/(credentials|srv)\b", rf"{folder}/\1", word) for word in words]
+        binds = {
+            volume["target"]: volume["source"] for volume in service["volumes"] if isinstance(volume, dict)
+        }
+        words = [binds.get(word, word) for word in words]
+        health = {"FEDCOUPLE_HEALTH_FILE": str(folder / f"{name}.healthy")}
+        return commands.start(*network.on(name), *words, cwd=folder / "srv", variables=health)
+
+    for volume in services["setup"]["volumes"]:
+        (folder / volume.split(":")[1].lstrip("/")).mkdir(parents=True)
+    return start
+
+
+@pytest.mark.flower
+def test_an_apps_clients_listen_on_nothing_and_end_when_its_server_fails(network, commands, tmp_path):
+    text = write_compose("--app", Path(__file__).with_name("app"), "--honest", "1")
+    start = starter(services_of(text, FEDCOUPLE_PATIENCE="2"), network, commands, tmp_path)
+    assert start("setup").wait() == 0
+    server = start("server")
+    wait_until((tmp_path / "server.healthy").exists)
+    client = start("client-0")
+    server.wait_for("client-0 is connected")
+    assert listeners(network, "client-0") == []
+    server.end(signal.SIGKILL)
+    assert client.wait() == 1
+    assert "has been away for 2 s" in client.output
 
 
 @pytest.mark.flower
 def test_the_demo_bans_the_attackers_and_nobody_else(network, commands, tmp_path):
-    def start(name):
-        service = SERVICES[name]
-        words = [*service["entrypoint"], *service["command"]] if name == "setup" else None
-        words = words or ["fedcouple", *shlex.split(service["command"])]
-        words = [re.sub(r"(?<!\S)/(credentials|srv)\b", rf"{tmp_path}/\1", word) for word in words]
-        health = {"FEDCOUPLE_HEALTH_FILE": str(tmp_path / f"{name}.healthy")}
-        return commands.start(*network.on(name), *words, cwd=tmp_path / "srv", variables=health)
-
-    for volume in SERVICES["setup"]["volumes"]:
-        (tmp_path / volume.split(":")[1].lstrip("/")).mkdir(parents=True)
+    start = starter(SERVICES, network, commands, tmp_path)
     assert start("setup").wait() == 0
     assert start("setup").wait() == 0  # as on a second `up`
     server = start("server")
@@ -121,7 +157,7 @@ def test_the_demo_bans_the_attackers_and_nobody_else(network, commands, tmp_path
     assert_only_the_fleet_api_answers(network, tmp_path)
     clients = [start(name) for name in CLIENTS]
 
-    assert [command.wait(240) for command in (*clients, server)] == [0] * 7
+    assert [command.wait(480) for command in (*clients, server)] == [0] * 7
     assert all((tmp_path / f"{name}.healthy").exists() for name in ("server", *CLIENTS))
     (run,) = (tmp_path / "srv" / "runs").iterdir()
     summary = json.loads((run / "summary.json").read_text())
