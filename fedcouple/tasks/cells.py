@@ -33,9 +33,9 @@ def mostly_numbers(texts: np.ndarray, data: Data) -> bool:
 
 
 def _measurements(texts: np.ndarray) -> np.ndarray | None:
-    """The values, if most of them differ and each is a number with nothing around it."""
+    """The values, if nearly all of them differ and each is a number with nothing around it."""
     sample = texts[:: len(texts) // _SAMPLE + 1]
-    if 2 * len(set(sample)) > len(sample) > _SAMPLE / 2:
+    if len(sample) > _SAMPLE / 2 and len(set(sample)) > 0.9 * len(sample):
         with suppress(ValueError):
             values = texts.astype(np.float64)
             if np.isfinite(values).all() and "_" not in "".join(texts.tolist()):  # NumPy takes 2026_01

@@ -70,16 +70,11 @@ def _find_header(file: Path, text: TextIO, label: str, given: str | None) -> tup
         if "\0" in line[:4]:
             raise FedcoupleError(f'{file}: not UTF-8 text (it has zero bytes); save it as "CSV UTF-8"')
         # Rows settle what a header leaves open, unless they are uneven.
-        for sample in (
-            "".join(lines[at : at + _SNIFFED_LINES])[:_SNIFFED_CHARACTERS],
-            line[:_SNIFFED_CHARACTERS],
-        ):
+        for sample in ("".join(lines[at : at + _SNIFFED_LINES]), line):
             with suppress(csv.Error):
-                separator = given or sniffer.sniff(sample, _SEPARATORS).delimiter
-                names = [
-                    name.strip()
-                    for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                ]
+                separator = given or sniffer.sniff(sample[:_SNIFFED_CHARACTERS], _SEPARATORS).delimiter
+                reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
+                names = [name.strip() for name in next(reader)]
                 if sum(map(bool, names)) > 1 and plain(label) in map(plain, names):
                     return at + 1, separator, names
                 widest = max(widest, names, key=len)

@@ -115,10 +115,9 @@ def _try_predicting(name: str, model: nn.Module, schema: Schema) -> None:
     found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
     if found != (2, schema.outputs) and (found, schema.outputs) != ((2,), 1):
         what = {"binary": "one logit", "regression": "one value for each target"}
-        advice = '; for one logit, set data.task = "binary"' * (
-            found in ((2,), (2, 1)) and schema.outputs == 2
-        )
+        is_binary = found in ((2,), (2, 1)) and (schema.task, schema.outputs) == ("multi-class", 2)
+        advice = '; for one logit, set data.task = "binary"' * is_binary
         raise FedcoupleError(
             f"model.name: {name} must give {what.get(schema.task, 'one logit for each class')}, "
-            f"{(2, schema.outputs)} for two examples, not {found}{advice * schema.has_one_label}"
+            f"{(2, schema.outputs)} for two examples, not {found}{advice}"
         )

@@ -191,7 +191,8 @@ class Table:
         doubt = None
         for name in (name for name in self._sheet.header if plain(name) not in skipped):
             column = self._column(name)
-            if not mostly_numbers(column, self._data):
+            joined = "".join(column.tolist())
+            if not (("." in joined or "," in joined) and mostly_numbers(column, self._data)):
                 continue
             for row, text in ((row, text) for row, text in enumerate(column) if "." in text or "," in text):
                 readings = numerals.readings(text)
