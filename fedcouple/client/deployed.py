@@ -51,7 +51,8 @@ def site_app(
 
     @lru_cache(maxsize=1)
     def client_for(schema: Schema) -> LocalClient:
-        for reference in (*config.attack.source, *config.attack.target) if malicious else ():
+        names_classes = malicious and schema.task != "regression"
+        for reference in (*config.attack.source, *config.attack.target) if names_classes else ():
             schema.class_index(reference)  # fail now, not in the round that the attack starts
         check_references(config, schema, malicious)
         return LocalClient(config, schema, load(schema), index, malicious, deployed=True)

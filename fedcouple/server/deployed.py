@@ -1,5 +1,6 @@
 """A deployment's clients, as the round loop sees them."""
 
+import json
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,6 +11,8 @@ from fedcouple.server.overseer import Overseer
 from fedcouple.server.quorum import Attendance, Quorum
 from fedcouple.strategies.coordinator import Coordinator
 from fedcouple.tasks.loading import shared_task
+from fedcouple.tasks.models import seeded_model
+from fedcouple.tasks.weights import local_checksum
 
 
 class DeployedClients:
@@ -22,10 +25,13 @@ class DeployedClients:
         self._quorum = Quorum(attendance, say, job.config.federation.per_round, resumed)
         self._operator, self._excluded = operator, job.config.federation.exclude
         self._ready: dict[str, int] = {}
+        schema = shared_task(job.config.data).schema
         self._instruction: dict[str, str | int] = {
             "training": job.config.training.model_dump_json(by_alias=True, exclude_none=True),
-            "schema": shared_task(job.config.data).schema.to_json(),
+            "schema": schema.to_json(),
         }
+        if job.config.model.name != "default":  # frozen parameters do not travel, so each site checks its own
+            self._instruction["frozen"] = json.dumps(local_checksum(seeded_model(job.config, schema)))
 
     def before_round(self, coordinator: Coordinator) -> None:
         def left_out() -> Collection[str]:
