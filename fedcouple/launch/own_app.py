@@ -45,13 +45,8 @@ class AppHost:
         hub: Hub,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._app, self._changes, self._deployment, self._hub, self._stack = (
-            app,
-            changes,
-            deployment,
-            hub,
-            stack,
-        )
+        self._app, self._changes, self._deployment = app, changes, deployment
+        self._hub, self._stack = hub, stack
         self.coordinator: Coordinator | None = None
         self._proposed: Path | None = None
         self._folder: RunFolder | None = None
@@ -76,7 +71,8 @@ class AppHost:
         # A strategy resumes from its own folder without being told to.
         if deployment.resume or (not (deployment.out or deployment.origin) and (path / "run.json").exists()):
             _require_same_app(folder := RunFolder(path), self._app)
-            resume_point(folder)  # raises if there is nothing to resume from
+            if not resume_point(folder):
+                self._hub.say("No round is recorded, so the app starts from the beginning.")
         else:
             about: dict[str, Any] = {"simulated": False}
             if earlier:
