@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from flwr.supercore.task_identity import TaskIdentity
 from typer.testing import CliRunner
 
 from fedcouple.cli.main import app
@@ -199,6 +200,7 @@ def test_a_stock_supernode_can_join_an_app_without_the_filter(commands, tmp_path
 def test_a_server_refuses_before_it_makes_a_run_folder(code, options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(TaskIdentity, "_run_id", TaskIdentity.run_id)  # a server sets its own
     create_credentials(tmp_path / "keys", 1, ["localhost"])
     words = ["--app", str(write_app(tmp_path / "app", code)), "--credentials", "keys/server", "--out", "run"]
     error = (

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from itertools import chain, islice
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.app.message.arraychunk import ArrayChunk
@@ -21,6 +22,7 @@ from google.protobuf.message import DecodeError
 # All but array data is JSON or protobuf, which takes many times its length once it is parsed.
 STRUCTURE_WEIGHT = 32
 UNSIZED_QUOTA = 256 << 20
+MAX_BLOBS = 50_000  # later ones count as structure, so that weighing a record is quick
 MAX_DEPTH = 5  # message, record dict, array record, array, chunk
 MAX_REASON_LENGTH = 500
 TOO_LARGE = "the reply is far larger than the model"
@@ -55,10 +57,9 @@ def _plain_bytes(content: bytes) -> int:
         return len(content)
     if content.startswith(f"{ConfigRecord.__qualname__}  ".encode()):
         with contextlib.suppress(DecodeError, ValueError):
-            values = [
-                item.value for item in ConfigProto.FromString(get_object_body(content, ConfigRecord)).items
-            ]
-            return sum(len(v.bytes) + len(v.string) + sum(map(len, v.bytes_list.vals)) for v in values)
+            items = ConfigProto.FromString(get_object_body(content, ConfigRecord)).items
+            blobs = chain.from_iterable(chain([i.value.bytes], i.value.bytes_list.vals) for i in items)
+            return sum(map(len, islice(blobs, MAX_BLOBS)))
     return 0
 
 
