@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import time
+from collections import defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
@@ -60,33 +61,36 @@ class Engine:
         loading = [self._load.remote() for _ in range(max(1, min(self._workers, core_count() - 1)))]
         while not orders.exists():
             time.sleep(0.01)
-        outs = [Path(out) for out in json.loads(orders.read_bytes())]
-        if len(outs) > 1:
+        ordered = json.loads(orders.read_bytes())
+        outs, looks_heavy = [Path(out) for out in ordered["outs"]], ordered["looks_heavy"]
+        if len(outs) > 1 or looks_heavy:
             loading += [self._load.remote() for _ in range(self._workers - len(loading))]
+        if looks_heavy:  # only a guess, so that all imports run side by side
+            worker.load()
         ray.get(loading[0])  # Ray then hands the next task to that worker
-        jobs = ray.get(self._survey.remote(outs)) if self._is_local else []
-        independent = sum(job.origin is None for job in jobs)
-        if jobs and (independent >= JOBS_PER_WORKER * self._workers or all(job.is_light for job in jobs)):
-            self._run_whole(jobs)
-        else:
-            loading += [self._load.remote() for _ in range(self._workers - len(loading))]
-            self._run_spread(outs)
+        if self._is_local:  # a cluster's workers may not see the run folders
+            origins, are_light = ray.get(self._survey.remote(outs))
+            if are_light or list(origins.values()).count(None) >= JOBS_PER_WORKER * self._workers:
+                self._run_whole(origins)
+                return
+        loading += [self._load.remote() for _ in range(self._workers - len(loading))]
+        self._run_spread(outs)
 
-    def _run_whole(self, jobs: list[worker.Surveyed]) -> None:
-        followers: dict[Path | None, list[Path]] = {None: [], **{job.out: [] for job in jobs}}
-        for job in jobs:
-            followers[job.origin].append(job.out)
-        ready: list[tuple[Path, str | None]] = [(out, None) for out in reversed(followers[None])]
+    def _run_whole(self, origins: dict[Path, Path | None]) -> None:
+        followers: dict[Path | None, list[Path]] = defaultdict(list)
+        for out, origin in origins.items():
+            followers[origin].append(out)
+        ready = deque[tuple[Path, str | None]]((out, None) for out in followers[None])
         running: dict[Future[str | None], Path] = {}
         while ready or running:
             while ready and len(running) < 2 * self._workers:
-                out, origin_failure = ready.pop()
+                out, origin_failure = ready.popleft()
                 running[self._play.remote(out, origin_failure).future()] = out
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 out = running.pop(future)
                 error = future.exception()
                 failure = worker.record_crash(out, error) if error else future.result()
-                ready[:0] = [(follower, failure) for follower in reversed(followers[out])]
+                ready.extend((follower, failure) for follower in followers[out])
 
     def _run_spread(self, outs: list[Path]) -> None:
         workers = self._workers if self._is_local else int(ray.cluster_resources().get("CPU", 1))

@@ -53,10 +53,13 @@ class Simulator:
         from fedcouple.runs.folder import RunFolder
         from fedcouple.runs.storage import write_atomically
         from fedcouple.runs.writer import recording_failure
+        from fedcouple.tasks.loading import shared_task
 
         folders = [RunFolder(job.out) for job in jobs]
+        has_images = any(len(shared_task(job.config.data).schema.shape) == 3 for job in jobs)
+        orders = {"outs": [str(job.out) for job in jobs], "looks_heavy": has_images}
         with recording_failure(*(job.out for job in jobs)):
-            write_atomically(self._orders, json.dumps([str(job.out) for job in jobs]).encode())
+            write_atomically(self._orders, json.dumps(orders).encode())
             while folders:
                 time.sleep(max(0.05, len(jobs) / 2000))  # following many folders takes time
                 has_stopped = self._engine.exit_code is not None

@@ -6,19 +6,13 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flwr.app import Message
 
     from fedcouple.server.direct_grid import Deliver
     from fedcouple.server.jobs import Job
-
-
-class Surveyed(NamedTuple):
-    out: Path
-    origin: Path | None  # the job of the same list that it starts from
-    is_light: bool  # whether a round's clients are one cohort, which a second core cannot help
 
 
 def load() -> None:
@@ -50,17 +44,15 @@ def _cohort(job: "Job") -> int:
     return 1
 
 
-def survey(outs: list[Path]) -> list[Surveyed]:
+def survey(outs: list[Path]) -> tuple[dict[Path, Path | None], bool]:
+    """For each job, the one among these that it starts from. And whether every round is a single cohort."""
     load()
     from fedcouple.runs.folder import RunFolder
     from fedcouple.server.jobs import Job
 
-    listed, found, all_light = set(outs), [], True
-    for out in outs:
-        job, origin = Job.read(out), RunFolder(out).origin
-        all_light = all_light and job.config.federation.per_round <= _cohort(job)
-        found.append(Surveyed(out, origin if origin in listed else None, all_light))
-    return found
+    origins = {out: RunFolder(out).origin for out in outs}
+    are_light = all(job.config.federation.per_round <= _cohort(job) for job in map(Job.read, outs))
+    return {out: origin if origin in origins else None for out, origin in origins.items()}, are_light
 
 
 def answer(messages: "list[Message]") -> "list[Message]":

@@ -47,6 +47,8 @@ class Noted(Attack):
         import ray
         if ray.is_initialized():
             (HERE / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+            while len(list(HERE.glob("node-*"))) < 2:  # or the first node is done before the second is warm
+                time.sleep(0.05)
         return examples
 class Faulty(Attack):
     def poison_data(self, examples, rng):
@@ -157,7 +159,7 @@ def test_a_cell_that_raises_or_takes_its_worker_down_costs_no_other(attacks, tmp
     crashed, faulty, sound = csv.DictReader((tmp_path / "out" / "cells.csv").open(encoding="utf-8-sig"))
     assert crashed["error"].startswith("Its worker stopped")
     assert faulty["error"].startswith("Every client failed in round 2")
-    assert (sound["error"], float(sound["accuracy"]) > 0.5) == ("", True)
+    assert (sound["error"], RunFolder(sound["run"]).summary()["rounds"]) == ("", 3)
 
 
 def test_rays_own_error_is_shown_and_recorded(tmp_path):
@@ -201,7 +203,7 @@ def test_flwr_run_works_from_the_clone(demo, tmp_path):
 
 def test_an_existing_two_node_ray_cluster_trains_the_model_that_one_worker_does(attacks, tmp_path):
     noted = (f"attack.name={attacks}:Noted", "attack.malicious=0.3", "attack.start=1")
-    two_cohorts = (*noted, "federation.per-round=25", "federation.rounds=3")
+    two_cohorts = (*noted, "federation.per-round=25", "federation.rounds=3", "federation.deadline=120")
     with Supervisor() as cluster:
         port = free_port()
         nodes = cluster.start("ray", [sys.executable, "-u", "-c", TWO_NODES, str(port)], TUNED)
