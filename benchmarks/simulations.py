@@ -47,9 +47,9 @@ class Job:
 
 
 JOBS = {
-    "digits": Job("digits", 50),
-    "table": Job("table", 4),
-    "fashion-mnist": Job("fashion-mnist", 6),
+    "digits": Job("digits", 40),
+    "table": Job("table", 12, ("federation.clients=100",)),
+    "fashion-mnist": Job("fashion-mnist", 5),
     "own-model": Job("fashion-mnist", 8, (OWN_MODEL,)),
     "cifar10": Job("cifar10", 4),
     "lfw": Job("lfw", 4),

@@ -50,11 +50,11 @@ class Engine:
     def __init__(self, workers: int, device: str, ray_address: str | None, **_: Any) -> None:
         self._workers, self._is_local = workers, not ray_address
         # Without `max_calls`, Ray would start a new process for each task that uses a GPU.
-        remote = ray.remote(num_cpus=1, max_calls=0, max_retries=0, **start_ray(workers, device, ray_address))
+        remote: Any = ray.remote(num_cpus=1, max_calls=0, **start_ray(workers, device, ray_address))
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the tether ends Ray faster than Ray's handler does
-        self._load, self._survey, self._play, self._answer = (
-            remote(task) for task in (worker.load, worker.survey, worker.play, worker.answer)
-        )
+        self._load, self._survey, self._answer = map(remote, (worker.load, worker.survey, worker.answer))
+        # Ray repeats a task whose worker dies, but a run that was cut short must be rewound first.
+        self._play = remote(worker.play).options(max_retries=0)
 
     def run(self, orders: Path) -> None:
         # The command has a core to itself while it checks its settings.

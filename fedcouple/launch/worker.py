@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,8 +71,8 @@ def play(out: Path, origin_failure: str | None = None) -> str | None:
 
     job = Job.read(out)
     with ThreadPoolExecutor(1) as clients:  # a thread, so that the deadline holds
-        deliver = partial(clients.submit, answer)
-        grid = DirectGrid(job.config.federation.clients, deliver, _cohort(job), in_process=True)
+        nodes = job.config.federation.clients
+        grid = DirectGrid(nodes, lambda cohort: clients.submit(answer, cohort), _cohort(job), in_process=True)
         return run_after(job, grid, origin_failure)
 
 

@@ -60,7 +60,8 @@ def run_jobs(grid: Grid | Callable[[Job], Grid], jobs: list[Job], at_once: int) 
 
     def run(job: Job) -> str | None:
         origin = started.get(RunFolder(job.out).origin)
-        return run_after(job, grid if isinstance(grid, Grid) else grid(job), origin and origin.result())
+        failure = origin.result() if origin else None
+        return run_after(job, grid if isinstance(grid, Grid) else grid(job), failure)
 
     with ThreadPoolExecutor(at_once) as pool:
         for job in jobs:

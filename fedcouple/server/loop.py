@@ -101,7 +101,7 @@ class _Run:
                 if overseer:
                     line |= overseer.after_round(result)
                 checkpoint = self._checkpoint(number, line)
-                score = partial(self._score, number, self.model, self.relay.memory)
+                score: Callable[[], Any] = partial(self._score, number, self.model, self.relay.memory)
                 if self._clients_share_torch:  # a model that draws random numbers would take theirs
                     score = partial(tuple, score())
                 if recorded:

@@ -21,7 +21,7 @@ def _rounded(value: float, low: float, high: float) -> float:
 _DRAWS: dict[str, Callable[[np.random.Generator, list[Any]], Any]] = {
     "uniform": lambda rng, ends: _rounded(rng.uniform(*ends), *ends),
     "log-uniform": lambda rng, ends: _rounded(math.exp(rng.uniform(*np.log(ends))), *ends),
-    "integer": lambda rng, ends: int(rng.integers(*ends, endpoint=True)),
+    "integer": lambda rng, ends: int(rng.integers(ends[0], ends[1], endpoint=True)),
     "choice": lambda rng, values: values[rng.integers(len(values))],
 }
 

@@ -83,7 +83,7 @@ class Perceptrons:
         return logs.exp_().mul_(batch.shares).scatter_add_(2, labels, -batch.shares), losses
 
     def state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for layer, matrix, bias in zip(self._layers, self._weights[::2], self._weights[1::2], strict=True):
             state |= {f"{layer}.weight": matrix.mT, f"{layer}.bias": bias[:, 0]}
         return state
