@@ -14,14 +14,15 @@ from fedcouple.cli.studies import MARKER, claim_folder, print_table
 from fedcouple.errors import SettingsError
 from fedcouple.settings import parse_overrides
 from fedcouple.studies import tables
+from fedcouple.studies.sweep_file import parse_data_paths
 from fedcouple.studies.wild import summary
 from fedcouple.studies.wild.study import Settings, load_images, score_all
 
 
 def _settings(overrides: Sequence[str], data: Sequence[str]) -> tuple[Settings, str | None]:
     changes, problems = parse_overrides(overrides)
-    places = dict(entry.partition("=")[::2] for entry in data)
-    problems += [f"--data {name}: write fashion-mnist=PATH" for name, place in places.items() if not place]
+    places, malformed = parse_data_paths(data)
+    problems += malformed
     try:
         settings = Settings.model_validate(changes)
     except ValidationError as error:
