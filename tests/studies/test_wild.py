@@ -29,7 +29,7 @@ def networks():
     yield Tied(widths, "softmax")
 
 
-@pytest.mark.parametrize("network", networks(), ids=lambda n: f"{type(n).__name__} {n.loss}")
+@pytest.mark.parametrize("network", list(networks()), ids=lambda n: f"{type(n).__name__} {n.loss}")
 def test_gradients_match_finite_differences(network):
     rng = np.random.default_rng(1)
     model = {name: rng.normal(size=a.shape) for name, a in network.initial(rng).items()}

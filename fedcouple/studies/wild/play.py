@@ -61,6 +61,13 @@ def _reply(
     return Message(content, reply_to=instruction), count
 
 
+def _scores(federation: Federation, models: list[Model]) -> tuple[float, float]:
+    """The accuracy and recall of the last rounds."""
+    scores = [federation.problem.scores(model, federation.test) for model in models[-SCORED_ROUNDS:]]
+    accuracy, recall = np.mean(scores, axis=0).tolist()
+    return accuracy, recall
+
+
 def play(federation: Federation, defence: Strategy, mode: Mode, *, audited: bool = False) -> Played:
     """Every defence is offered the same seats, and must take all of them."""
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1  # no message can be made without
@@ -76,7 +83,7 @@ def play(federation: Federation, defence: Strategy, mode: Mode, *, audited: bool
         strategy = DefendedStrategy(aggregator=defence, sampler=sample)
     strategy.waits_for_nodes = False
     arrays: ArrayRecord = to_record(federation.initial)
-    scores, shares, evidence, coupled = [], [], [], 0
+    models, shares, evidence, coupled = [], [], [], 0
     for number in range(1, ROUNDS + 1):
         attackers, online = _cast(federation, mode, number)
         shares += [
@@ -92,15 +99,12 @@ def play(federation: Federation, defence: Strategy, mode: Mode, *, audited: bool
         if (result := strategy.last_round) and result.evidence and result.coupling:
             evidence.append((number, result.evidence))
             coupled += result.coupling.coupled
-        if number > ROUNDS - SCORED_ROUNDS:
-            scores.append(federation.problem.scores(dict(from_record(arrays)), federation.test))
+        models.append(dict(from_record(arrays)))
 
     guilty = {str(site + FIRST_NODE) for site in federation.attackers if mode == "attacked"}
     findings = findings_of(replay(evidence, Screen(bans=False))) if audited else []
-    accuracy, recall = np.mean(scores, axis=0).tolist()
     return Played(
-        accuracy,
-        recall,
+        *_scores(federation, models),
         kept_out=float(np.mean(np.array(shares) < 0.1)),
         down_weighted=float(np.mean(np.array(shares) < 0.5)),
         honest_banned=len(strategy.banned.keys() - guilty),
@@ -112,7 +116,7 @@ def play(federation: Federation, defence: Strategy, mode: Mode, *, audited: bool
 def play_plainly(federation: Federation, mode: Mode) -> tuple[float, float]:
     """The accuracy and recall of federated averaging with no bound of any kind: the reference."""
     model: Model = federation.initial
-    scores = []
+    models = []
     for number in range(1, ROUNDS + 1):
         attackers, online = _cast(federation, mode, number)
         trained = [
@@ -122,7 +126,5 @@ def play_plainly(federation: Federation, mode: Mode) -> tuple[float, float]:
         model = {
             name: np.sum([count / total * own[name] for own, count in trained], axis=0) for name in model
         }
-        if number > ROUNDS - SCORED_ROUNDS:
-            scores.append(federation.problem.scores(model, federation.test))
-    accuracy, recall = np.mean(scores, axis=0).tolist()
-    return accuracy, recall
+        models.append(model)
+    return _scores(federation, models)
