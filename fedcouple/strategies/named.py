@@ -21,7 +21,7 @@ class CouplingFilter(DefendedStrategy):
         It keeps its sampling, its messages and its state, and gets the replies that passed, already bounded.
     validate: a function from an ArrayRecord to the loss of each of the server's own examples, or to one
         loss. It finds harm that updates do not show, and overrules exclusions that make the model worse.
-        It is called up to twice for each update and once more, so at most 49 times a round.
+        A round calls it once for each update, again for each in doubt, and six more times; at most 54.
     trusted_clients: names, or the ids of nodes that have none. They are never judged, bounded or capped.
     bans: if false, updates are still kept out but nobody is banned.
     watch_only: accept everything as sent, and only say what would have been done.

@@ -1,14 +1,14 @@
-"""Weighs updates by what they do to the loss on the server's own examples. It never accuses anybody."""
+"""Reviews the verdicts by the loss on the server's own examples. It never accuses anybody."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 
 from fedcouple.defence.layout import Arrays
 from fedcouple.defence.rules.base import shares
+from fedcouple.defence.screening.reweighting import LEAST, MEMORY, MOST, Record, Trial, reweigh
 from fedcouple.defence.verdicts import Outcome, Verdict
 from fedcouple.errors import FedcoupleError
 
@@ -16,21 +16,22 @@ Losses = Callable[[Any], Any]  # from a model to the loss of each example, or to
 Candidate = Callable[[np.ndarray], Arrays]  # from each update's coefficient to the model
 
 TRIED = 24  # updates a round, with two calls each at most
-# As shares of the loss. A client's harm is a fading sum of what leaving it out has gained.
-MARGIN, DOUBTFUL_MARGIN, HELPFUL, DROPPING_HARM = 0.01, 0.001, 0.05, 0.12
-FADING = 0.8
-FACTOR = 0.125
+POWER = 1.5  # on each loss, since poison ruins a few examples and spares the rest
+HELPFUL = 0.05  # the share of the loss that an update must gain to overrule the doubt about it
+NOTED = 0.8  # a smaller factor is reported
+
+NOT_FINITE = "validate returned a loss that is not finite. Such a round goes without it."
+NOT_REPEATABLE = (
+    "validate gave one model different losses in two calls, so only their mean is used. It finds more if it "
+    "scores the same examples in the same order, with the model in evaluation mode."
+)
 
 
 class Validation:
-    """Leaves updates out one by one, the most harmful first, for as long as the model gets better.
-
-    So few examples are also improved on by chance, or by evening out the classes. A client therefore keeps
-    some weight until leaving it out has paid round after round.
-    """
-
     def __init__(self) -> None:
-        self._harms: dict[str, float] = {}  # of the clients that have been tried, the latest last
+        self._records: dict[str, Record] = {}  # the client that was tried longest ago first
+        self._alert = 0.0  # 1 when an update last looked like poison, and fading since
+        self._repeatable: bool | None = None
         self.notices: list[str] = []
 
     def review(
@@ -38,73 +39,91 @@ class Validation:
         verdicts: list[Verdict],
         trusted: np.ndarray,
         weights: np.ndarray,
-        losses: Callable[[np.ndarray], Any],
+        validate: Callable[[np.ndarray], Any],
     ) -> list[Verdict]:
-        """`losses` takes each update's share of the step."""
-        self.notices = []
+        """`validate` takes each update's share of the step."""
         verdicts, factors = list(verdicts), np.array([verdict.factor for verdict in verdicts], float)
-
-        def loss_with(row: int, factor: float) -> float:
-            kept = weights * np.where(np.arange(len(weights)) == row, factor, factors)
-            return _mean(losses(shares(kept)))
-
-        def gain(loss: float) -> float:
-            return (now - loss) / (abs(now) + 1e-12)
-
-        tried, now = self._to_try(verdicts, trusted), loss_with(0, factors[0])
-        if not math.isfinite(now):
-            self.notices = ["validate returned a loss that is not finite. Such a round goes without it."]
+        plain = _checked(validate(shares(weights * factors)))
+        if not np.isfinite(plain).all():
+            self.notices = [NOT_FINITE]
             return verdicts
-        for row in [row for row in tried if factors[row] < 1]:
-            if gain(loss := loss_with(row, 1)) > HELPFUL:
-                verdicts[row], factors[row], now = _overruled(verdicts[row]), 1, loss
-                tried.remove(row)
+        if self._repeatable is None:
+            again = _checked(validate(shares(weights * factors)))
+            self._repeatable = again.shape == plain.shape and np.allclose(again, plain, rtol=1e-3, atol=1e-5)
+        self.notices = [] if self._repeatable else [NOT_REPEATABLE]
+        plain = plain if self._repeatable else plain.mean(keepdims=True)
+        floor, ceiling = 2 * min(plain.min(), 0), 1e6 * (np.abs(plain).max() + 1)
 
-        alone = {row: loss_with(row, 0) for row in tried if factors[row] == 1}
-        changed = False
-        for row in sorted([row for row in tried if factors[row]], key=lambda row: alone.get(row, -math.inf)):
-            client = verdicts[row].client
-            harm = self._harms.pop(client, 0)
-            margin = DOUBTFUL_MARGIN if harm or factors[row] < 1 else MARGIN
-            loss = alone[row] if row in alone and not changed else loss_with(row, 0)
-            if np.count_nonzero(factors) > 2 and gain(loss) > margin:
-                self._harms[client] = FADING * harm + gain(loss)
-                factor = 0 if harm > DROPPING_HARM else FACTOR / factors[row]
-                verdicts[row] = verdicts[row].weighed(
-                    min(factor, 1), "raises the loss on the server's examples"
-                )
-                factors[row], now, changed = 0, loss, True
-            else:
-                self._harms[client] = 0
-        return verdicts
+        def losses(factors: np.ndarray) -> np.ndarray:
+            values = np.nan_to_num(_checked(validate(shares(weights * factors))), nan=ceiling)
+            values = values.clip(floor, ceiling)
+            return values if len(values) == len(plain) else np.full(len(plain), values.mean())
+
+        tried = self._to_try(verdicts, trusted)
+        for row in [row for row in tried if factors[row] < 1]:
+            restored = losses(np.where(np.arange(len(factors)) == row, 1, factors))
+            verdicts[row] = self._appeal(verdicts[row], (plain - restored).mean(), abs(plain.mean()))
+            if verdicts[row].factor == 1:
+                factors[row], plain = 1, restored
+
+        tried, free = [row for row in tried if factors[row]], ~trusted & (factors > 0)
+        if not tried or np.count_nonzero(factors) < 2:
+            return verdicts
+        trial = Trial(
+            [self._records.get(verdict.client, Record()) for verdict in verdicts],
+            tried,
+            shares(weights * factors),
+            least=np.where(free, LEAST, 1),
+            most=np.where(free & (factors == 1), MOST, 1),  # nobody in doubt gains weight
+            costs=lambda changes: (losses(factors * changes) - floor) ** POWER,
+            plain=(plain - floor) ** POWER,
+        )
+        changes, self._alert = reweigh(trial, self._alert)
+        return list(map(_reweighed, verdicts, changes.tolist()))
 
     def _to_try(self, verdicts: list[Verdict], trusted: np.ndarray) -> list[int]:
-        """Those in doubt, then those that have waited longest."""
-        places = {client: -1 if harm else place for place, (client, harm) in enumerate(self._harms.items())}
+        """Those in doubt, then those that have done harm, then those that have waited longest."""
+        places = {c: -1 if r.log_weight < -1 else at for at, (c, r) in enumerate(self._records.items())}
         rows = np.flatnonzero(~trusted).tolist()
         rows.sort(key=lambda row: (verdicts[row].factor, places.get(verdicts[row].client, -1)))
+        for client in (verdicts[row].client for row in rows[:TRIED]):
+            self._records[client] = self._records.pop(client, Record())
         return rows[:TRIED]
 
+    def _appeal(self, verdict: Verdict, gain: float, loss: float) -> Verdict:
+        """`gain` is what the update's full weight takes off the loss."""
+        record = self._records[verdict.client]
+        record.help += (1 - MEMORY) * float(gain - record.help)
+        reason = f"{verdict.reason}; but the model is better with it on the server's examples"
+        if gain > HELPFUL * loss:
+            return replace(verdict, outcome=Outcome.ACCEPTED, reason=reason, factor=1.0)
+        if verdict.outcome is Outcome.BANNED and verdict.score is not None and record.help > 0:
+            return replace(verdict, outcome=Outcome.DROPPED, reason=f"{reason}, so it is not banned")
+        return verdict
+
     def forget(self, client: str) -> None:
-        self._harms.pop(client, None)
+        self._records.pop(client, None)
 
     def state(self) -> dict[str, Any]:
-        return {"harms": list(self._harms.items())}
+        records = [[client, *astuple(record)] for client, record in self._records.items()]
+        return {"records": records, "alert": self._alert, "repeatable": self._repeatable}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._harms = dict(state["harms"])
+        self._records = {client: Record(*numbers) for client, *numbers in state["records"]}
+        self._alert, self._repeatable = state["alert"], state["repeatable"]
 
 
-def _overruled(verdict: Verdict) -> Verdict:
-    reason = f"{verdict.reason}; but the model is better with it on the server's examples"
-    return replace(verdict, outcome=Outcome.ACCEPTED, reason=reason, factor=1.0)
+def _reweighed(verdict: Verdict, change: float) -> Verdict:
+    if change < NOTED:
+        return verdict.weighed(change, "the model is better on the server's examples with less of it")
+    return replace(verdict, factor=verdict.factor * change)
 
 
-def _mean(losses: Any) -> float:
+def _checked(losses: Any) -> np.ndarray:
     try:
-        values = np.asarray(losses, float)
+        values = np.asarray(losses, float).ravel()
     except (TypeError, ValueError, RuntimeError) as error:
         raise FedcoupleError(f"validate must return numbers, not {losses!r:.80}: {error}") from error
     if losses is None or not values.size:
         raise FedcoupleError(f"validate must return a loss, or one for each example, not {losses!r:.80}.")
-    return float(values.mean()) if np.isfinite(values).all() else math.inf
+    return values

@@ -22,14 +22,68 @@ def one_goes_wrong(instruction):
 @pytest.mark.parametrize(
     "validate", [losses, lambda arrays: float(losses(arrays).mean())], ids=["each", "one"]
 )
-def test_harm_from_the_first_round_is_bounded_and_then_kept_out_without_a_ban(validate):
-    strategy, outcomes = CouplingFilter(validate=validate), []
+def test_harm_from_the_first_round_is_bounded_without_a_ban(validate):
+    strategy = CouplingFilter(validate=validate)
     for number in range(1, 8):
-        model, _ = play_round(strategy, START, one_goes_wrong, number)
-        outcomes.append(strategy.verdicts[0].outcome)
-    assert (outcomes[0], outcomes[-1]) == (Outcome.DOWN_WEIGHTED, Outcome.DROPPED)
-    assert model["values"] == pytest.approx([1, 1])
+        play_round(strategy, START, one_goes_wrong, number)
+        assert [bool(verdict.reason) for verdict in strategy.verdicts] == [True] + [False] * 9
+    assert strategy.verdicts[0].weight == pytest.approx(0.1 / 8, rel=0.02)
     assert strategy.banned == {}
+
+
+def review_rounds(moves, rounds=8, trusted=()):
+    """Each of 100 examples has its own value, and a loss that falls as that grows."""
+    validation, clients = Validation(), range(len(moves))
+    for _ in range(rounds):
+        verdicts = validation.review(
+            [Verdict(str(client)) for client in clients],
+            np.isin(clients, trusted),
+            np.ones(len(moves)),
+            lambda shares: np.logaddexp(0, -shares @ moves),
+        )
+    return np.array([verdict.factor for verdict in verdicts])
+
+
+def honest_moves(seed):
+    return 0.5 + 0.3 * np.random.default_rng(seed).normal(size=(10, 100))
+
+
+def test_harm_to_a_few_examples_is_kept_out_and_harm_to_all_is_only_bounded():
+    moves = honest_moves(0)
+    moves[0, :10] -= 10
+    assert review_rounds(moves)[0] == 0
+    moves[0] = honest_moves(0)[0] - 2
+    assert review_rounds(moves)[0] == pytest.approx(1 / 8)
+
+
+def test_gains_by_chance_seldom_move_any_weight():
+    assert np.mean([(review_rounds(honest_moves(seed), rounds=1) != 1).any() for seed in range(40)]) < 0.6
+    assert min(review_rounds(honest_moves(seed)).min() for seed in range(10)) > 0
+
+
+def test_a_trusted_client_keeps_its_weight_and_nobody_gains_more_than_threefold():
+    moves = honest_moves(0)
+    moves[0] -= 2
+    moves[1] += 5
+    factors = review_rounds(moves, trusted=[0])
+    assert (factors[0], factors.max()) == (1, 3)
+
+
+def test_a_client_that_helps_the_model_is_not_banned():
+    verdicts = [Verdict("a", Outcome.BANNED, "suspect", score=9, factor=0), *map(Verdict, "bcd")]
+    for gain, outcome in [(0.01, Outcome.DROPPED), (-0.01, Outcome.BANNED)]:
+        reviewed = Validation().review(
+            verdicts, np.zeros(4, bool), np.ones(4), lambda s, g=gain: 1 - g * s[0]
+        )
+        assert reviewed[0].outcome is outcome
+
+
+def test_shuffled_examples_still_find_harm_and_are_reported(caplog):
+    rng = np.random.default_rng(0)
+    strategy = CouplingFilter(validate=lambda arrays: rng.permutation(losses(arrays)[0] * np.arange(50)))
+    play_round(strategy, START, one_goes_wrong)
+    assert strategy.verdicts[0].weight < 0.02
+    assert "different losses in two calls" in caplog.text
 
 
 def test_an_exclusion_that_makes_the_model_worse_is_overruled():
@@ -42,7 +96,7 @@ def test_an_exclusion_that_makes_the_model_worse_is_overruled():
     assert "the model is better with it" in first.reason
 
 
-@pytest.mark.parametrize(("seats", "most"), [(3, 7), (10, 21), (200, 49)])
+@pytest.mark.parametrize(("seats", "most"), [(3, 12), (10, 26), (200, 54)])
 def test_the_calls_stay_within_the_stated_number(seats, most):
     calls = []
     strategy = CouplingFilter(validate=lambda arrays: calls.append(1) or losses(arrays))
