@@ -1,16 +1,17 @@
 """The few numbers that are kept of each update. The filter, the audit and the report read only these."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedcouple.coupling.pull import pull_from_products
 from fedcouple.coupling.sketch import fold, project_rows
 from fedcouple.defence.head import Head
+from fedcouple.defence.layers import LayerSketcher
 from fedcouple.defence.layout import Arrays, Layout
-from fedcouple.defence.updates import BLOCK_VALUES, EVERY
+from fedcouple.defence.updates import BLOCK_VALUES, EVERY, Updates
 
 ALL_PAIRS_UP_TO = 100  # classes; with more, only the rows that an update moved most are compared
 SHORTLIST = 16
@@ -43,11 +44,15 @@ class Evidence:
     model_offsets: np.ndarray
     classifies: bool  # see `Head`
     estimated: bool = False  # the model's position is a sum of steps, and so is known only up to a constant
+    # Every value, by the server's secret projection. Noised updates have no layers, nor have those of 0.2.
+    layers: list[str] = field(default_factory=list)
+    layer_sketches: np.ndarray = field(default_factory=lambda: np.zeros(0))  # × layers × width
+    model_layer_sketch: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @property
     def shape(self) -> list[int]:
-        """Equal for models whose evidence can be compared."""
-        return [self.layer_norms.shape[1], *self.row_sketches.shape[1:]]
+        """Equal for models whose evidence can be compared. Without layer sketches it is shorter."""
+        return [self.layer_norms.shape[1], *self.row_sketches.shape[1:], *self.layer_sketches.shape[1:]]
 
     @property
     def classes(self) -> int:
@@ -81,8 +86,9 @@ def _sampled_values(layout: Layout) -> dict[str, slice]:
 class Observer:
     """Turns a round's updates into evidence."""
 
-    def __init__(self, layout: Layout, head: Head | None) -> None:
+    def __init__(self, layout: Layout, head: Head | None, secret: int) -> None:
         self.head = head
+        self._sketcher = LayerSketcher(layout, secret)
         self._sample = _sampled_values(layout)
 
     def observe(self, updates: Readable, norms: np.ndarray, population: int) -> Evidence:
@@ -98,7 +104,7 @@ class Observer:
             growth[:, layer] = sample @ weights / (size * np.linalg.norm(weights) + TINY)
             sketch += fold(sample, SKETCH_WIDTH, salt=layer) * values.step**0.5
         model_sketch, model_offsets = self.position(updates.base)
-        return Evidence(
+        evidence = Evidence(
             clients=list(updates.clients),
             population=population,
             norms=norms.astype(np.float32),
@@ -111,6 +117,10 @@ class Observer:
             estimated=False,
             **fields,
         )
+        if not isinstance(updates, Updates):
+            return evidence
+        each, model = self._sketcher.sketch(updates)
+        return replace(evidence, layer_sketches=each, model_layer_sketch=model, layers=self._sketcher.labels)
 
     def position(self, model: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The sketch and the offsets of a model with flat arrays."""
@@ -123,7 +133,7 @@ class Observer:
             )
         return sketch, offsets.astype(np.float32)
 
-    def _output_layer(self, updates: Readable) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    def _output_layer(self, updates: Readable) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The evidence on the output layer, and that layer's part of the sample."""
         count, head = len(updates.clients), self.head
         classes = head.classes if head else 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcouple.defence.evidence import Evidence, Observer
-from fedcouple.defence.head import AmbiguousOutputLayerError, find_head
+from fedcouple.defence.head import AmbiguousOutputLayerError, Head, find_head
 from fedcouple.defence.layout import Arrays, Layout
 from fedcouple.defence.privacy import Guarantee, NoisedUpdates, Privacy
 from fedcouple.defence.rules.base import Aggregate, Mean, Round, Rule, shares
@@ -70,6 +70,8 @@ class Pipeline:
         self.rule, self.screen, self.privacy = rule, screen, privacy
         self.output_layer, self.seed = output_layer, seed
         self.watch, self.weight_bound = CouplingWatch(), WeightBound()
+        self._secret = int(stream(seed, "projection").integers(2**63))
+        self._fitted: tuple[Layout, Head | None] | None = None
         self._selects = screen is not None or not isinstance(rule, Mean)
         self._on_aggregate = privacy is not None and privacy.noise_on == "aggregate"
         if privacy and self._on_aggregate and self._selects:
@@ -83,7 +85,7 @@ class Pipeline:
             if self.output_layer:
                 raise
             head, lack = None, str(error)
-        self.observer = Observer(layout, head)
+        self._fitted, self.observer = (layout, head), Observer(layout, head, self._secret)
         return "" if head else lack
 
     def run(
@@ -219,13 +221,16 @@ class Pipeline:
         return {name: stage for name, stage in stages.items() if stage}
 
     def state(self) -> dict[str, Any]:
-        return {name: stage.state() for name, stage in self._stages().items()}
+        return {"secret": self._secret} | {name: stage.state() for name, stage in self._stages().items()}
 
     def restore(self, state: dict[str, Any], recorded: Iterable[tuple[int, Evidence]] = ()) -> None:
         """Continue from the state of a pipeline, which may have had other stages.
 
         `recorded` is the evidence so far. It calibrates a filter that did not judge those rounds itself.
         """
+        self._secret = state.get("secret", self._secret)
+        if self._fitted:
+            self.observer = Observer(*self._fitted, self._secret)
         for name, stage in self._stages().items():
             if name in state:
                 stage.restore(state[name])

@@ -3,7 +3,7 @@
 Large models are never stacked. They stay in the replies' own buffers and are read in blocks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -74,6 +74,12 @@ class Updates:
         models = self.models[rows]
         out = np.empty((len(models), len(self.base[name][values])), self.layout.dtype)
         return self._subtract(name, models, values, out)
+
+    def mapped(self, name: str, linear: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A linear map of each update to one array. Mapping the models instead spares a pass over them."""
+        if self._dense is not None:
+            return linear(self.array(name))
+        return np.array([linear(model[name]) for model in self.models]) - linear(self.base[name])
 
     def _subtract(self, name: str, models: Sequence[Arrays], values: slice, out: np.ndarray) -> np.ndarray:
         base = self.base[name][values]

@@ -1,6 +1,6 @@
 """Groups and dates what the detector finds in a replay. What counts as proof is the detector's business."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -69,6 +69,12 @@ class Replay:
         """The clients that it would keep out more than once, each with the round from which."""
         firm = {client: [d.number for d in doubts if d.firm] for client, doubts in self.doubts.items()}
         return {client: min(rounds) for client, rounds in firm.items() if len(rounds) > 1}
+
+    def coupled_layers(self, clients: Iterable[str]) -> list[str]:
+        """The layers in which these clients are coupled, if that is what most doubts about them rest on."""
+        deeds = [doubt.deed for client in clients for doubt in self.doubts[client]]
+        layers = Counter(layer for deed in deeds if deed.coupled for layer in deed.layers)
+        return [layer for layer, count in layers.most_common() if 2 * count > len(deeds)]
 
 
 def by_name(client: str) -> tuple[int, str]:

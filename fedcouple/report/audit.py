@@ -26,6 +26,7 @@ class Audit:
     replay: Mapping[int, Sequence[Verdict]]  # of the rounds that have evidence
     attacks: list[Finding]
     doubts: dict[str, int]  # clients held without proof, each with the round from which
+    coupled_layers: list[str]  # in which those clients' updates are coupled
     blind: bool  # whether an attack could have begun unseen
     limits: list[str]  # what the evidence cannot show
 
@@ -50,6 +51,11 @@ class Audit:
             return self.describe(self.attacks[0])
         if not self.replay:
             return "No evidence to audit"
+        if self.coupled_layers:
+            return (
+                f"A coupled group of {counted(len(self.doubts), 'client')} "
+                f"in {', '.join(self.coupled_layers)} from round {min(self.doubts.values())}: an attack, or a change of data that they share"
+            )
         if self.doubts:
             return f"Cannot tell an attack from a change of data in round {min(self.doubts.values())}"
         return "Found nothing, but could have missed an attack" if self.blind else "No attack found"
@@ -88,9 +94,8 @@ def audit(folder: RunFolder) -> Audit:
     if found.verdicts and found.calibrated_from is None:
         blind_spots.append("Too few clients took part twice for the detector to learn what is usual.")
     limits = [*blind_spots, *_limits(found, attacks, doubts)]
-    return Audit(
-        classes, last, found.verdicts, attacks, doubts, bool(blind_spots or not found.verdicts), limits
-    )
+    blind = bool(blind_spots or not found.verdicts)
+    return Audit(classes, last, found.verdicts, attacks, doubts, found.coupled_layers(doubts), blind, limits)
 
 
 def _limits(found: Replay, attacks: Sequence[Finding], doubts: Mapping[str, int]) -> list[str]:
@@ -150,6 +155,7 @@ def findings(folder: RunFolder, found: Audit, path: Path) -> dict[str, Any]:
         "attacks": [{"description": found.describe(attack), **asdict(attack)} for attack in found.attacks],
         "clients": found.clients,
         "doubts": found.doubts,
+        "coupled_layers": found.coupled_layers,
         "last_clean_round": found.last_clean_round,
         "checkpoint": clean_checkpoint(folder, found),
         "restart": command and shlex.join(command),

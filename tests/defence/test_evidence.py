@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("storage")
 
 def observe(base, models):
     updates = updates_of(base, models)
-    return Observer(updates.layout, find_head(updates.layout)).observe(updates, updates.norms, 10)
+    return Observer(updates.layout, find_head(updates.layout), 0).observe(updates, updates.norms, 10)
 
 
 def test_the_output_layer_is_measured_exactly():

@@ -9,7 +9,7 @@ from tests.support import updates_of
 CLASSES, INPUTS = 6, 80
 BASE = {"out.weight": np.random.default_rng(0).normal(size=(CLASSES, INPUTS)).astype(np.float32)}
 LAYOUT = updates_of(BASE, []).layout
-OBSERVER = Observer(LAYOUT, find_head(LAYOUT))
+OBSERVER = Observer(LAYOUT, find_head(LAYOUT), 0)
 DIRECTION = np.random.default_rng(1).normal(size=(CLASSES, INPUTS))
 
 NOISES = {

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -46,16 +47,16 @@ class Calibration:
         self._estimated = [evidence.model_sketch, evidence.model_offsets] if evidence.estimated else []
         self._own: dict[str, np.ndarray] = {}
         self._shared: dict[str, tuple[np.ndarray, np.ndarray | bool, float]] = {}
-        self._pasts = [self._past.get(client) for client in clients]
+        self._pasts = [self._past.get(client, {}) for client in clients]
         self._peers = list(itertools.islice(reversed(self._past.values()), PEERS))
-        self.known = np.array([past is not None for past in self._pasts], bool)
+        self.known = np.array([bool(past) for past in self._pasts], bool)
 
         # A model that has moved further than usual, beside a client's own steps, changes honest updates too.
         model, norms = evidence.model_sketch, np.linalg.norm(evidence.sketch, axis=1, keepdims=True)
         moves = np.array([self._models.get(client, model) for client in clients]) - model
         self._models.update(dict.fromkeys(clients, model))
         moves = np.linalg.norm(moves, axis=1, keepdims=True) / np.exp(self.past("step", np.log(norms + TINY)))
-        self.unrest = np.maximum(moves / (self.mean("move", moves.clip(max=30), known=True) + TINY), 1)
+        self.unrest = np.maximum(moves / (self.mean("move", moves.clip(max=30), among=self.known) + TINY), 1)
         self.stale = ~self.known | (self.unrest[:, 0] > STALE)
 
         # Later, updates agree little whatever the data, since what they share has been learned.
@@ -73,7 +74,10 @@ class Calibration:
     @property
     def ready(self) -> bool:
         """Whether enough clients have returned for a change to be measured."""
-        return self._means.get("move", (0,))[0] >= MIN_SAMPLES
+        return self._count("move") >= MIN_SAMPLES
+
+    def _count(self, name: str) -> int:
+        return self._means[name][0] if name in self._means else 0
 
     def past(self, name: str, values: np.ndarray) -> np.ndarray:
         """Each client's running mean of a measure; for a newcomer, its present value."""
@@ -82,22 +86,30 @@ class Calibration:
         return before
 
     def _recall(self, name: str, values: np.ndarray) -> np.ndarray:
-        return np.array([past[name] if past else row for past, row in zip(self._pasts, values, strict=True)])
+        return np.array([past.get(name, row) for past, row in zip(self._pasts, values, strict=True)])
+
+    def has(self, name: str) -> np.ndarray:
+        """Whether each client has a past on a measure."""
+        return np.array([name in past for past in self._pasts])
 
     def mean(
-        self, name: str, values: np.ndarray, rounds: float = ROUNDS, *, known: bool = False
+        self, name: str, values: np.ndarray, rounds: float = ROUNDS, *, among: np.ndarray | bool = True
     ) -> np.ndarray:
-        """The running mean of a measure over all clients, or over the known ones. At first it is 0."""
-        self._shared[name] = values, self.known if known else True, rounds
+        """The running mean of a measure over the updates that `among` marks. At first it is 0."""
+        self._shared[name] = values, among, rounds
         return self._means[name][1] if name in self._means else np.zeros(values.shape[1:], np.float32)
 
-    def spread(self, name: str, changes: np.ndarray) -> np.ndarray:
+    def spread(self, name: str, changes: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
         """How far clients usually stray from their own past, by column. Infinite until that is known."""
         variance = self.mean(name, changes)
         spread = np.sqrt((1 - POOLING) * variance + POOLING * variance.mean()) + 1e-6
-        if not self.ready:
+        if self._count(name) < MIN_SAMPLES:
             spread[:] = np.inf
-        self.mean(name, np.minimum(np.abs(changes), WINSOR * spread) ** 2, known=True)
+        self.mean(
+            name,
+            np.minimum(np.abs(changes), WINSOR * spread) ** 2,
+            among=self.known if among is None else among,
+        )
         return spread
 
     def peers(self, name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,20 +156,23 @@ class Calibration:
             self._past[client] = {name: values[row].copy() for name, values in self._own.items()}
 
     def state(self) -> dict[str, Any]:
-        pasts = self._past.values()
+        tables: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for client, past in self._past.items():
+            for name, values in past.items():
+                tables[name][client] = values
         return {
             "clients": list(self._past),
-            "past": {name: np.array([past[name] for past in pasts]) for name in next(iter(pasts), ())},
+            "past": {name: [list(table), np.array(list(table.values()))] for name, table in tables.items()},
             "means": dict(self._means),
             "agreement": self.agreement,
             "models": [list(self._models), np.array(list(self._models.values()))],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._past = {
-            client: {name: table[row] for name, table in state["past"].items()}
-            for row, client in enumerate(state["clients"])
-        }
+        self._past = {client: {} for client in state["clients"]}
+        for name, (clients, table) in state["past"].items():
+            for client, values in zip(clients, table, strict=True):
+                self._past[client][name] = values
         self._means = {name: (count, mean) for name, (count, mean) in state["means"].items()}
         self.agreement = state["agreement"]
         self._models = dict(zip(*state["models"], strict=True))

@@ -1,6 +1,7 @@
-"""The bound on an update's norm."""
+"""The bounds on an update's norm, and on the step that a few updates may make."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from fedcouple.defence.evidence import TINY
 from fedcouple.defence.screening.calibration import Calibration
 
 MIN_RATIO = 3.0
+QUORUM = 0.7  # the share of a round's weight that makes a full step
+STANDARD_ERRORS = 2.0  # a mean within this many of 0 is taken for noise
 
 
 def shrinks(norms: np.ndarray, weights: np.ndarray, calibration: Calibration) -> np.ndarray:
@@ -20,3 +23,18 @@ def shrinks(norms: np.ndarray, weights: np.ndarray, calibration: Calibration) ->
     margin = max(3 * spread if math.isfinite(spread) else 0, math.log(MIN_RATIO))
     limits = centre + margin + np.log(np.maximum(weights / middle(weights), 1)) / 2
     return np.exp(np.minimum(limits - logs, 0))
+
+
+def damping(sketches: np.ndarray, weights: np.ndarray, factors: Sequence[float]) -> float:
+    """The factor on the step of a round that has lost much of its weight.
+
+    The mean of the few that are left makes the model lurch, by as much as they disagree.
+    """
+    kept = weights * factors
+    if not 0 < kept.sum() < QUORUM * weights.sum():
+        return 1.0
+    shares = kept / kept.sum()
+    mean = shares @ sketches
+    chance = shares**2 @ ((sketches - mean) ** 2).sum(axis=1) + TINY * (shares.max() == 1)
+    noise = min(STANDARD_ERRORS**2 * chance / ((1 - shares @ shares) * (mean @ mean) + TINY), 1)
+    return float(1 - noise * (1 - kept.sum() / (QUORUM * weights.sum())))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
-WINDOWS = 7, 30  # rounds: the short one sees a sudden rush, which a long fair past would hide
+WINDOWS = 7, 14, 30  # rounds: the short one sees a sudden rush, which a long fair past would hide
 UNEVEN = 4.5  # σ by which repeat visits must exceed those of uniform sampling before anyone is capped
 LEVEL, LONE_LEVEL = 0.02, 1e-6  # for one client's count, with and without that
 
@@ -31,6 +31,8 @@ class Participation:
 
 
 def _factors(clients: Sequence[str], rounds: Sequence[_Round]) -> np.ndarray:
+    if all(len(present) == size for present, size in rounds):
+        return np.ones(len(clients))
     seen = Counter(client for present, _ in rounds for client in present)
     counts = np.array([seen[client] for client in clients])
     rates = np.array([len(present) / size for present, size in rounds])

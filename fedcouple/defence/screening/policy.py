@@ -17,7 +17,10 @@ OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever i
 GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
-COUPLED = 0.4  # the cosine from which two clients' changes are alike
+COUPLED, LEAST_COUPLED = (
+    3.2,
+    0.2,
+)  # two clients' changes are alike from this cosine: in σ of chance, and at least
 ALIKE = 0.6  # the agreement from which the clients count as holding like data
 LEAST_SCORE = 1.5  # an update that looks honest itself is let in
 LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
@@ -91,6 +94,8 @@ class Policy:
         self._groups: dict[Hypothesis, _Group] = {}
         for hypothesis, cases in self._cases.groups.items():
             ranked = sorted(cases.items(), key=lambda entry: -entry[1].evidence)
+            if signal_of(hypothesis) not in signals:
+                continue  # as when a run goes on under noise
             if members := {client: case for client, case in ranked if case.evidence > OWN_EVIDENCE}:
                 # Alarms on unrelated matters mean an unruly federation, where each exclusion breeds the next.
                 brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
@@ -198,8 +203,6 @@ def _coupled(hypothesis: Hypothesis, case: Case, other: Case) -> bool:
     """A flip says itself which way its clients move. Other changes must be coupled."""
     if isinstance(hypothesis, tuple):
         return True
-    return (
-        other.direction is not None
-        and case.direction is not None
-        and other.direction @ case.direction > COUPLED
-    )
+    if case.direction is None or other.direction is None:
+        return False
+    return bool(other.direction @ case.direction > max(COUPLED / len(case.direction) ** 0.5, LEAST_COUPLED))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedcouple.coupling.robust import middle
 from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.screening.cases import Case
 from fedcouple.defence.screening.policy import Ruling
+from fedcouple.defence.screening.signals.coupling import COUPLING, NOVELTY
 from fedcouple.defence.screening.signals.scores import Flip
 from fedcouple.defence.verdicts import class_name
 
@@ -22,8 +24,15 @@ class Deed:
 
     flip: Flip | None = None
     many_sources: bool = False  # the target draws on all classes, as a backdoor's does
+    layers: tuple[str, ...] = ()  # in which it holds something that earlier updates do not explain
+    coupled: bool = False  # other clients' updates hold the same
 
     def describe(self, names: Sequence[str] | None) -> str:
+        if self.layers:
+            relation = (
+                "is coupled with other clients' updates" if self.coupled else "is unlike all earlier updates"
+            )
+            return f"{relation} in {', '.join(self.layers)}"
         if self.flip is None:
             return "breaks with its sender's earlier updates or works against the model"
         source, target = (class_name(index, names) for index in self.flip)
@@ -32,6 +41,10 @@ class Deed:
 
 def deed_of(ruling: Ruling, group: Sequence[Case], evidence: Evidence, row: int, *, classifier: bool) -> Deed:
     """Classes are named only where the outputs are known to be classes, or behave as only classes do."""
+    if ruling.hypothesis in (COUPLING, NOVELTY) and ruling.case.direction is not None:
+        strengths = np.linalg.norm(ruling.case.direction.reshape(len(evidence.layers), -1), axis=1)
+        layers = tuple(compress(evidence.layers, strengths > BYSTANDER * strengths.max()))
+        return Deed(layers=layers, coupled=ruling.hypothesis == COUPLING)
     if isinstance(ruling.hypothesis, str) or not (classifier or evidence.classifies):
         return Deed()
     balance = np.mean([case.direction for case in group if case.direction is not None], axis=0)

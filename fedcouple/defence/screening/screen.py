@@ -14,7 +14,9 @@ from fedcouple.defence.screening.cases import Cases
 from fedcouple.defence.screening.participation import Participation
 from fedcouple.defence.screening.policy import Policy, Ruling
 from fedcouple.defence.screening.reasons import Deed, deed_of, reason_of
+from fedcouple.defence.screening.residuals import Background
 from fedcouple.defence.screening.signals import score_all
+from fedcouple.defence.screening.signals.coupling import COUPLING, LayerScores
 from fedcouple.defence.screening.signals.scores import Scores
 from fedcouple.defence.screening.validation import Candidate, Losses, Validation
 from fedcouple.defence.verdicts import Outcome, Verdict
@@ -58,8 +60,8 @@ class Screen:
 
     def reset(self) -> None:
         """Forget all but the bans."""
-        self._calibration, self._cases = Calibration(), Cases()
-        self._shape: list[int] | None = None
+        self._calibration, self._background, self._cases = Calibration(), Background(), Cases()
+        self._shape: list[int] = []
         self._policy = Policy(self._cases, self._rate, bans=self._bans)
         self._participation, self._validation = Participation(), Validation()
 
@@ -82,9 +84,10 @@ class Screen:
     ) -> Judgement:
         """`weights` are the bounded numbers of examples. `candidate` makes a model from coefficients."""
         # Evidence on a model with other layers or classes cannot be compared.
-        if self._shape not in (None, evidence.shape):
+        if any(before != now for before, now in zip(self._shape, evidence.shape, strict=False)):
             self.reset()
-        clients, calibration, self._shape = evidence.clients, self._calibration, evidence.shape
+        self._shape = max(self._shape, evidence.shape, key=len)
+        clients, calibration = evidence.clients, self._calibration
         weights = np.ones(len(clients)) if weights is None else weights
         moved = evidence.norms > 0  # an update of zeros harms nothing and calibrates nothing
         trusted = np.array([client in self.trusted for client in clients])
@@ -93,7 +96,8 @@ class Screen:
         calibration.begin(evidence)
         enrolled = evidence.population + len(self.banned)
         self._policy.begin(number, clients, enrolled, calibration.agreement or 0)
-        signals = score_all(evidence, calibration)
+        residuals = self._background.measure(number, evidence) if evidence.layers else None
+        signals = score_all(evidence, calibration, residuals)
         self._cases.add(number, judged, calibration.stale, signals.values(), self._policy.population)
         self._policy.survey(signals)
         verdicts, findings, renewed = [self._unjudged(client) for client in clients], {}, moved.copy()
@@ -113,6 +117,9 @@ class Screen:
             )
         factors = np.array([verdict.factor for verdict in verdicts])
         calibration.learn(moved & [client not in findings for client in clients], renewed)
+        if evidence.layers:
+            coupling = signals.get(COUPLING)
+            self._background.learn(renewed, coupling.by_layer if isinstance(coupling, LayerScores) else None)
         self._cases.note_exclusions(clients, factors < EXCLUDED)
         self.banned |= {v.client: v.reason for v in verdicts if v.outcome is Outcome.BANNED}
 
@@ -122,6 +129,7 @@ class Screen:
             verdicts[row] = verdicts[row].weighed(fair[row], reason)
         for row in np.flatnonzero(shrinks < 1).tolist():
             verdicts[row] = verdicts[row].weighed(1, f"its norm is {1 / shrinks[row]:.1f} times the bound")
+        shrinks = shrinks * norms.damping(evidence.sketch, weights, [v.factor for v in verdicts])
         if self.watch_only:
             verdicts, shrinks = [_watched(verdict) for verdict in verdicts], np.ones(len(clients))
         notices = list(dict.fromkeys([*self._policy.notices, *self._validation.notices]))
@@ -146,6 +154,7 @@ class Screen:
     def _parts(self) -> dict[str, Any]:
         return {
             "calibration": self._calibration,
+            "background": self._background,
             "cases": self._cases,
             "policy": self._policy,
             "participation": self._participation,

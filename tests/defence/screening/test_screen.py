@@ -227,7 +227,7 @@ def test_memory_does_not_grow_with_the_rounds():
     for number in range(1, 61):
         play_round(strategy, model, answering(model), number, nodes=6)
         sizes.append(len(pack(strategy.pipeline.screen.state())))
-    assert sizes[59] < 1.05 * sizes[34] < 200_000
+    assert sizes[59] < 1.05 * sizes[34] < 300_000
 
 
 def test_the_cap_gives_an_ever_present_client_its_fair_share():

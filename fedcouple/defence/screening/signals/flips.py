@@ -126,7 +126,7 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
 
     # Where honest updates often score high on some pair, the federation's own tail sets the scale.
     by_chance = CHANCE + max(math.log(pairs.listed / 10), 0)
-    tail = calibration.mean("tail", suspicion.max(axis=1).clip(0, 8) ** 4, known=True) ** 0.25
+    tail = calibration.mean("tail", suspicion.max(axis=1).clip(0, 8) ** 4, among=calibration.known) ** 0.25
     scale = max(float(tail) / (0.7 * by_chance + 0.7), 1)
     suspicion, proof = suspicion / scale, proof / scale
 

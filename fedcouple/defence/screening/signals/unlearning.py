@@ -31,7 +31,7 @@ def score_unlearning(evidence: Evidence, calibration: Calibration) -> Scores:
     sketch = evidence.sketch / calibration.sizes("norm", np.linalg.norm(evidence.sketch, axis=1))
     before = calibration.past("sketch", sketch)
     distance = np.log(np.linalg.norm(sketch - before, axis=1, keepdims=True) + 1e-3)
-    distance = np.where(known, distance, calibration.mean("distance", distance, known=True))
+    distance = np.where(known, distance, calibration.mean("distance", distance, among=calibration.known))
     novelty = np.maximum(distance - calibration.past("distance", distance), 0)
     novelty = beyond_the_round(novelty / np.maximum(2**0.5 * calibration.spread("novelty", novelty), NOVELTY))
     suspicion = np.maximum((lost + novelty) / 2**0.5, novelty - 1)

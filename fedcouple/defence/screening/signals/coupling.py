@@ -1,0 +1,71 @@
+"""What earlier updates do not explain, in any layer: whether clients share it, and how much of it there is.
+
+Accomplices are λ-Coupled in that residual. If they add noise or split the poison to hide it, it grows.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcouple.defence.evidence import TINY
+from fedcouple.defence.screening.calibration import Calibration
+from fedcouple.defence.screening.residuals import Residuals
+from fedcouple.defence.screening.signals.scores import Scores
+
+COUPLING, NOVELTY = "coupling", "novelty"
+ROUNDS = 6  # what is usual drifts as the background fills
+OWN_SHARE = 0.75  # how much of what a client usually shows beyond the others is expected of it again
+LEAST_SPREAD, LEAST_SIZE_SPREAD = 0.05, 0.1  # of Fisher's z of a cosine, and of the logarithm of a size
+SPREAD_PER_COUPLING = 0.25  # honest residuals that are often alike have few dimensions, and heavy tails
+SIZE_WEIGHT, MOST_PER_COUPLING = 0.7, 2.0
+SHARED = 3.0
+GAIN, NOVELTY_GAIN = 1.3, 1.3  # one honest update in a thousand then scores about 3
+
+
+@dataclass(frozen=True)
+class LayerScores(Scores):
+    by_layer: np.ndarray
+
+
+def _scores(name: str, suspicion: np.ndarray, by_layer: np.ndarray, residuals: Residuals) -> LayerScores:
+    return LayerScores(
+        name,
+        suspicion[:, None],
+        proof=np.zeros((len(suspicion), 1)),  # sites whose data changed show all of this too
+        likeness=suspicion[:, None],
+        direction=(residuals.directions * np.maximum(by_layer, 0)[..., None]).reshape(len(suspicion), -1),
+        specific=False,
+        diffuse=np.zeros(len(suspicion), bool),
+        by_layer=by_layer,
+    )
+
+
+def score_residuals(residuals: Residuals, calibration: Calibration) -> tuple[LayerScores, LayerScores]:
+    known = residuals.known
+
+    def standardised(name: str, values: np.ndarray, least: float, per_usual: float = 0) -> np.ndarray:
+        usual = calibration.mean(name, values, ROUNDS, among=known)
+        valid = known & usual.any()
+        own = calibration.past(f"{name} excess", (values - usual) * valid[:, None])
+        changes = values - usual - OWN_SHARE * np.maximum(own, 0) * calibration.has(f"{name} excess")[:, None]
+        spread = calibration.spread(f"{name} spread", changes, among=valid)
+        scores = changes / np.sqrt(spread**2 + least**2 + (per_usual * usual) ** 2)
+        # What four fifths of a round show, up to a point, is the model's doing.
+        shared = np.sort(scores[known], axis=0)[known.sum() // 5].clip(0, SHARED) if known.sum() > 2 else 0
+        return scores - shared
+
+    logs = np.log(residuals.norms + TINY)
+    growth = logs - calibration.past("layer norms", logs)
+    growth = (growth - calibration.calm(growth)).clip(0, 1)
+    size = np.log(residuals.sizes + 0.02) + growth
+    size = standardised("residual", size, LEAST_SIZE_SPREAD) * known[:, None]
+    fisher = np.arctanh(residuals.coupling.clip(0, 0.99))
+    coupling = standardised(COUPLING, fisher, LEAST_SPREAD, SPREAD_PER_COUPLING)
+    # Honest clients undo what is new in the model together, be it a lurch or poison.
+    coupling *= 1 - np.clip(residuals.undoing / (residuals.coupling + TINY), 0, 1)
+    both = (coupling + SIZE_WEIGHT * size) / np.hypot(1, SIZE_WEIGHT)
+    coupling = GAIN * np.minimum(both, MOST_PER_COUPLING * np.maximum(coupling, 0))
+    novelty = NOVELTY_GAIN * (size.max(axis=1) + size.mean(axis=1)) / 2 / calibration.unrest[:, 0]
+    return _scores(COUPLING, coupling.max(axis=1), coupling, residuals), _scores(
+        NOVELTY, novelty, size, residuals
+    )
