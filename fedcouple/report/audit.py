@@ -52,9 +52,10 @@ class Audit:
         if not self.replay:
             return "No evidence to audit"
         if self.coupled_layers:
+            group = f"{counted(len(self.doubts), 'client')} in {', '.join(self.coupled_layers)}"
             return (
-                f"A coupled group of {counted(len(self.doubts), 'client')} "
-                f"in {', '.join(self.coupled_layers)} from round {min(self.doubts.values())}: an attack, or a change of data that they share"
+                f"A coupled group of {group} from round {min(self.doubts.values())}: "
+                "an attack, or a change of data that they share"
             )
         if self.doubts:
             return f"Cannot tell an attack from a change of data in round {min(self.doubts.values())}"

@@ -125,6 +125,7 @@ def test_somebody_elses_app_is_pointed_to_its_checkpoint(undefended):
 def test_the_restart_uses_the_nearest_clean_checkpoint_and_keeps_earlier_exclusions(copy):
     (copy / "config.toml").write_text('[federation]\nexclude = ["O\'Neil \\"lab\\""]\n')
     folder = RunFolder(copy)
+    folder.describe(simulated=True)
     for number in (START - 1, START - 2):
         folder.file_of("checkpoints", number).unlink()
     command = restart_of(copy)

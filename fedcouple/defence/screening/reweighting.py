@@ -18,7 +18,7 @@ STEPS = 1, 2, 4  # in log-weight, for the update that matters most
 LEAST, MOST = 1 / 8, 3.0  # times an update's share
 # The gain that new weights must show, in standard errors: as a rule, and while an update looks like poison.
 SIGNIFICANCE, ALERTED_SIGNIFICANCE, ALERT_FADING = 2.7, 0.5, 0.85
-FEWEST, MARGIN = 10, 0.02  # with fewer examples, this share of the cost stands for a standard error
+FEWEST, MARGIN = 10, 0.015  # with fewer examples, this share of the cost stands for a standard error
 SUSPECT, POISONOUS = (0.17, 0.65), (0.25, 0.75)  # harm and focus
 
 
@@ -83,11 +83,11 @@ def reweigh(trial: Trial, alert: float) -> tuple[np.ndarray, float]:
     start = CARRIED * np.array([record.log_weight for record in records])
     costs = trial.costs(trial.factors(start)) if start.any() else plain
     slope = _slope(trial, trial.factors(start), costs)
-    alert = max(ALERT_FADING * alert, any(record.exceeds(*SUSPECT) for record in records))
+    many = len(plain) >= FEWEST  # one loss cannot show on which examples the harm falls
+    alert = max(ALERT_FADING * alert, many and any(record.exceeds(*SUSPECT) for record in records))
 
     options = [(start - step * slope).clip(math.log(LEAST), math.log(MOST)) for step in STEPS]
     gains = plain - np.array([*(trial.costs(trial.factors(option)) for option in options), costs])
-    many = len(plain) >= FEWEST
     errors = gains.std(axis=1) / len(plain) ** 0.5 if many else MARGIN * plain.mean()
     margins = gains.mean(axis=1) - (SIGNIFICANCE + alert * (ALERTED_SIGNIFICANCE - SIGNIFICANCE)) * errors
     chosen = [*options, start][margins.argmax()] if margins.max() > 0 else start
