@@ -37,8 +37,9 @@ def test_pure_noise_fires_in_at_most_one_window_of_twenty(noise, count):
     assert np.mean(fired) <= 0.05
 
 
-@pytest.mark.parametrize("returning", [True, False])
-@pytest.mark.parametrize("poisoned", [3, 5])
+@pytest.mark.parametrize(
+    ("poisoned", "returning"), [(2, False), (3, False), (5, False), (3, True), (5, True)]
+)
 def test_a_shift_in_one_row_is_found_with_its_row_and_share(poisoned, returning):
     rng, rows = np.random.default_rng(0), []
     for _ in range(10):

@@ -67,6 +67,11 @@ def test_a_coupled_group_is_held_and_its_layer_named_without_an_accusation(array
     assert found.headline.startswith(f"A coupled group of 3 clients in {layer} from round {START}:")
 
 
+def test_a_pair_is_enough():
+    factors = play(CouplingFilter(seed=0), answering(in_body, (0, 1)))
+    assert (factors[START - 1 :] == [0, 0, *[1] * (SEATS - 2)]).all()
+
+
 def test_accomplices_who_never_share_a_round_are_found():
     def in_turns(seat, number):
         return (
