@@ -234,7 +234,7 @@ class Pipeline:
         for name, stage in self._stages().items():
             if name in state:
                 stage.restore(state[name])
-        if self.screen and "calibration" not in state.get("screen", {}):
+        if self.screen and "background" not in state.get("screen", {}):
             self.screen.catch_up(recorded)
         if self.privacy and "privacy" not in state:
             self.privacy.void("earlier rounds of this model were trained without noise")

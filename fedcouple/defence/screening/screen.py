@@ -166,10 +166,10 @@ class Screen:
         return {"banned": list(self.banned.items()), "shape": self._shape, **parts}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Of a checkpoint of version 0.2 or earlier only the bans carry over; see `catch_up`."""
+        """Of an earlier version's checkpoint only the bans carry over; see `catch_up`."""
         self.reset()
         self.banned = {c: reason for c, reason in state["banned"] if c not in self.trusted}
-        if "calibration" in state:
+        if "background" in state:
             self._shape = state["shape"]
             for name, part in self._parts().items():
                 part.restore(state[name])
