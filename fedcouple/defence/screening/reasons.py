@@ -15,6 +15,7 @@ from fedcouple.defence.screening.signals.scores import Flip
 from fedcouple.defence.verdicts import class_name
 
 BYSTANDER = 0.35  # a class whose balance moves less than this share of the largest move
+TAKEN = 0.55  # the share of the greatest loss that a class must gain to be named in the target's place
 EXCHANGE_FROM = 5  # outputs
 
 
@@ -51,7 +52,7 @@ def deed_of(ruling: Ruling, group: Sequence[Case], evidence: Evidence, row: int,
     balance -= middle(balance)
     # A drained class stands out most against classes that it is never confused with.
     source, target = ruling.hypothesis
-    if balance[target] < BYSTANDER * balance.max():
+    if balance[target] < BYSTANDER * balance.max() and balance.max() > -TAKEN * balance.min():
         target = int(balance.argmax())
     if balance[source] > BYSTANDER * balance.min():
         source = int(balance.argmin())

@@ -87,7 +87,10 @@ def test_the_banned_are_not_sampled_until_pardoned(clean, tmp_path):
 
 def test_two_of_six_attacking_from_the_first_round_are_banned(tmp_path):
     six = ("federation.clients=6", "federation.per-round=6", "attack.malicious=0.33")
-    summary = run_digits(tmp_path, *six, "attack.start=1", "federation.rounds=18").summary()
+    run = run_digits(tmp_path, *six, "attack.start=1", "federation.rounds=18")
+    summary = run.summary()
+    bans = [u for line in run.rounds() for u in line["updates"] if u["verdict"] == "banned"]
+    assert [ban["flip"] for ban in bans] == [[1, 9]] * 2
     assert (summary["detection"]["malicious_banned"], summary["detection"]["honest_banned"]) == (2, 0)
     assert summary["recall"][1] > 0.85
 

@@ -23,7 +23,7 @@ CORROBORATION = 0.4
 
 @dataclass(frozen=True)
 class FlipScores(Scores):
-    """`direction` is the change in each class's balance."""
+    """`direction` is the balance of each class, against the client's past or its peers: the likelier."""
 
     pairs: Pairs
     leaning: np.ndarray  # by flip: how much further than its peers an update shifts the balance that way
@@ -135,7 +135,7 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
     taught = pairs.both(calibration.mean("raised", raised.astype("f"), math.inf) >= TAUGHT)
     widely_held = pairs.both(calibration.ever("holds", raised) > WIDELY_HELD)
 
-    diffuse = np.zeros(len(suspicion), bool)
+    diffuse, changed = np.zeros(len(suspicion), bool), calibration.known
     if specific := pairs.listed >= SPECIFIC_FROM:
         excess = 2 * np.maximum(pairs.elsewhere(own.strength, flips=2) - by_chance, 0)
         diffuse = excess[:, 0] > own.strength.max(axis=1) / 4
@@ -143,13 +143,14 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
         apart = (apart - pairs.elsewhere(peers.strength, flips=1)).clip(0) * widely_held * calibration.ready
         # Differences between sites have far heavier tails than a site's own changes, the more so under skew.
         apart = np.minimum(apart, (1 + 1.6 * (calibration.agreement or 0)) * np.sqrt(apart))
+        changed = changed & ((suspicion - excess).max(axis=1) >= apart.max(axis=1))
         suspicion, proof = np.maximum(suspicion - excess, apart), np.maximum(proof - excess, apart)
     return FlipScores(
         FLIPS,
         suspicion * taught,
         proof * taught,
         likeness * taught,
-        np.where(calibration.known[:, None], own.balance, peers.balance),
+        np.where(changed[:, None], own.balance, peers.balance),
         specific,
         diffuse,
         pairs,
