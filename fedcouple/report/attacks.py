@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.screening.cases import OPENING
+from fedcouple.defence.screening.policy import WEAK_HOLDS
 from fedcouple.defence.screening.reasons import Deed
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.screening.signals.flips import FlipScores
@@ -66,9 +67,14 @@ class Replay:
 
     @property
     def held(self) -> dict[str, int]:
-        """The clients that it would keep out more than once, each with the round from which."""
-        firm = {client: [d.number for d in doubts if d.firm] for client, doubts in self.doubts.items()}
-        return {client: min(rounds) for client, rounds in firm.items() if len(rounds) > 1}
+        """The clients that it would keep out, or on a long probation, each with the round from which."""
+        held = {}
+        for client, doubts in self.doubts.items():
+            if len(firm := [doubt.number for doubt in doubts if doubt.firm]) > 1:
+                held[client] = firm[0]
+            elif len(doubts) > WEAK_HOLDS:
+                held[client] = doubts[0].number
+        return held
 
     def coupled_layers(self, clients: Iterable[str]) -> list[str]:
         """The layers in which these clients are coupled, if that is what most doubts about them rest on."""

@@ -146,7 +146,8 @@ class Calibration:
     def learn(self, usual: np.ndarray, renewed: np.ndarray) -> None:
         """`usual` marks the updates that calibrate everyone; `renewed`, those that join their own past."""
         for name, (values, valid, rounds) in self._shared.items():
-            if len(values := values[usual & valid]):
+            finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)  # as when training diverges
+            if len(values := values[usual & valid & finite]):
                 count, mean = self._means.get(name, (0, 0.0))
                 count += len(values)
                 rate = max(len(values) / count, min(len(values) / SEATS, 1) / rounds)

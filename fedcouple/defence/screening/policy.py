@@ -15,6 +15,7 @@ from fedcouple.defence.screening.signals.scores import Hypothesis, Scores, signa
 # In nats. Margins are over the threshold, which the false-alarm rate sets.
 OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
 GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
+STRONG = 7.0  # what a client, or two of its group, must show before it is held at all
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
 COUPLED, LEAST_COUPLED = (
@@ -25,7 +26,7 @@ ALIKE = 0.6  # the agreement from which the clients count as holding like data
 LEAST_SCORE = 1.5  # an update that looks honest itself is let in
 LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
 # In updates.
-FIRST_HOLDS, WEAK_HOLDS, PATIENCE, DIFFUSE_PATIENCE = 2, 8, 20, 4
+FIRST_HOLDS, WEAK_HOLDS, PATIENCE, DIFFUSE_PATIENCE = 2, 6, 20, 4
 NEARLY_ALL, ENOUGH_CLIENTS = 0.9, 25
 WITNESSES = 64  # more add nothing, and would make a large attack slow to judge
 
@@ -160,11 +161,15 @@ class Policy:
         proven = not explained and self._proven(case, others, group, specific=scores.specific)
         allies = joint((o.evidence for o in others if _coupled(hypothesis, case, o)), self.population)
         concerted = allies > OWN_EVIDENCE and case.evidence + allies > group.threshold + GROUP_MARGIN
+        # Many faint scores add up as well where honest clients merely fall into two kinds.
+        runner_up = sorted([0, *(member.evidence for member in [case, *others])])[-2]
+        concerted &= runner_up > OWN_PROOF
         blatant = scores.specific and case.proof > group.threshold + LONE_MARGIN
         case.firm |= proven or (not diffuse and (concerted or blatant))
 
         weak = holds > WEAK_HOLDS and case.evidence < OWN_PROOF and not proven
-        held = (case.firm and not weak) or (holds <= FIRST_HOLDS and excess > GROUP_MARGIN)
+        alarming = excess > GROUP_MARGIN and max(case.evidence, runner_up) > STRONG
+        held = (case.firm and not weak) or (holds <= FIRST_HOLDS and alarming)
         return Ruling(
             hypothesis,
             case,

@@ -20,6 +20,7 @@ LEAST, MOST = 1 / 8, 3.0  # times an update's share
 SIGNIFICANCE, ALERTED_SIGNIFICANCE, ALERT_FADING = 2.7, 0.5, 0.85
 FEWEST, MARGIN = 10, 0.015  # with fewer examples, this share of the cost stands for a standard error
 SUSPECT, POISONOUS = (0.17, 0.65), (0.25, 0.75)  # harm and focus
+EXAMPLES = 100  # for which those hold: with fewer, chance alone shows more harm
 
 
 @dataclass
@@ -37,9 +38,9 @@ class Record:
         self.harm += (1 - MEMORY) * float(effects.mean() / scale - self.harm)
         self.focus += (1 - MEMORY) * float(focus - self.focus)
 
-    def exceeds(self, harm: float, focus: float) -> bool:
+    def exceeds(self, harm: float, focus: float, examples: int) -> bool:
         """A site with other inputs harms all examples a little. Poison harms a few, round after round."""
-        return self.harm > harm and self.focus > focus
+        return self.harm > harm * max(EXAMPLES / examples, 1) ** 0.5 and self.focus > focus
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ def reweigh(trial: Trial, alert: float) -> tuple[np.ndarray, float]:
     costs = trial.costs(trial.factors(start)) if start.any() else plain
     slope = _slope(trial, trial.factors(start), costs)
     many = len(plain) >= FEWEST  # one loss cannot show on which examples the harm falls
-    alert = max(ALERT_FADING * alert, many and any(record.exceeds(*SUSPECT) for record in records))
+    alert = max(
+        ALERT_FADING * alert, many and any(record.exceeds(*SUSPECT, len(plain)) for record in records)
+    )
 
     options = [(start - step * slope).clip(math.log(LEAST), math.log(MOST)) for step in STEPS]
     gains = plain - np.array([*(trial.costs(trial.factors(option)) for option in options), costs])
@@ -96,5 +99,5 @@ def reweigh(trial: Trial, alert: float) -> tuple[np.ndarray, float]:
     if margins.max() <= 0:
         return np.ones(len(records)), alert
     factors = trial.factors(chosen)
-    poisonous = np.array([many and record.exceeds(*POISONOUS) for record in records])
+    poisonous = np.array([many and record.exceeds(*POISONOUS, len(plain)) for record in records])
     return np.where(poisonous & (factors < 2 * LEAST), 0, factors), alert

@@ -22,7 +22,7 @@ from fedcouple.defence.screening.validation import Candidate, Losses, Validation
 from fedcouple.defence.verdicts import Outcome, Verdict
 
 FALSE_ALARM_RATE = 0.003
-EXCLUDED = 0.25  # the factor below which the model no longer fits a client's data
+EXCLUDED = 0.65  # the factor below which the model drifts from a client's data
 NEWCOMER = 0.5
 
 
