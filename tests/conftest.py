@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -50,6 +51,12 @@ def task_identity():
     from flwr.supercore.task_identity import TaskIdentity
 
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
+
+
+@pytest.fixture(autouse=True)
+def log_level(caplog):
+    """Commands that run in the test's process silence Flower's logger. caplog puts its level back."""
+    caplog.set_level(logging.INFO, "flwr")
 
 
 @pytest.fixture(params=["dense", "blocked"])

@@ -90,6 +90,7 @@ def serve(kind, rounds, last=Digits, manager=SimpleClientManager, **options):
     }
     strategy = kind(**usual | options)
     server = Server(client_manager=manager, strategy=strategy)
+    server.set_max_workers(1)  # so that no run depends on how threads interleave
     history, _ = server.fit(rounds, timeout=None)
     return strategy, history, parameters_to_ndarrays(server.parameters)
 
@@ -161,6 +162,7 @@ STRATEGIES = {
 def test_each_of_flowers_strategies_gives_what_it_gives_alone(name, monkeypatch):
     def in_order(*arguments, **named):  # Bulyan's ties go to the earlier reply
         results, failures = fit_clients(*arguments, **named)
+        assert not failures
         return sorted(results, key=lambda result: result[0].cid), failures
 
     monkeypatch.setattr("flwr.server.server.fit_clients", in_order)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
-WINDOWS = 7, 14, 30  # rounds: the short one sees a sudden rush, which a long fair past would hide
+WINDOWS = 7, 14, 30  # rounds: the short ones see a sudden rush, which a long fair past would hide
 UNEVEN = 4.5  # σ by which repeat visits must exceed those of uniform sampling before anyone is capped
 LEVEL, LONE_LEVEL = 0.02, 1e-6  # for one client's count, with and without that
 
@@ -21,7 +21,7 @@ class Participation:
     def factors(self, clients: Sequence[str], population: int) -> np.ndarray:
         """Count this round. A client seen more than chance explains gets the weight of its fair share."""
         self._rounds.append((list(clients), max(population, len(clients))))
-        return np.minimum(*(_factors(clients, list(self._rounds)[-window:]) for window in WINDOWS))
+        return np.min([_factors(clients, list(self._rounds)[-window:]) for window in WINDOWS], axis=0)
 
     def state(self) -> dict[str, Any]:
         return {"rounds": list(self._rounds)}

@@ -230,6 +230,14 @@ def test_memory_does_not_grow_with_the_rounds():
     assert sizes[59] < 1.05 * sizes[34] < 300_000
 
 
+def test_the_cap_sees_an_excess_that_only_the_longest_window_shows():
+    participation = Participation()
+    for number in range(30):
+        clients = ["often" if number % 3 == 2 else f"first-{number}", f"second-{number}"]
+        factors = participation.factors(clients, population=100)
+    assert factors.tolist() == pytest.approx([0.6 / 10, 1])
+
+
 def test_the_cap_gives_an_ever_present_client_its_fair_share():
     participation = Participation()
     for number in range(20):
