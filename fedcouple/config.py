@@ -145,7 +145,7 @@ class SiteGroup(Section):
     outages: Spans = []  # simulation: the first and last round of each absence
 
 
-class Attack(OpenSection):
+class AttackSettings(OpenSection):
     name: str = "label-flip"  # a built-in attack or an import path
     source: ClassRefs = [0]
     target: ClassRefs = [1]
@@ -179,7 +179,7 @@ class Config(Section):
     training: Training = Training()
     federation: Federation = Federation()
     sites: dict[str, SiteGroup] = {}
-    attack: Attack = Attack()
+    attack: AttackSettings = AttackSettings()
     strategy: Strategy = Strategy()
     engine: Engine = Engine()
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, ValidationError
 
 from fedcouple import plugins
-from fedcouple.config import Attack, Count, NonNegative, Positive, Section
+from fedcouple.config import AttackSettings, Count, NonNegative, Positive, Section
 from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.scenario.truth import FLIP
 from fedcouple.settings import describe_error
@@ -95,18 +95,18 @@ ATTACKS: dict[str, type[Options]] = {
 }
 
 
-def _declared(attack: Attack) -> type[Options]:
+def _declared(attack: AttackSettings) -> type[Options]:
     if plugins.is_import_path(attack.name):
         with contextlib.suppress(FedcoupleError):  # whoever needs the attack itself says why it does not load
             return getattr(plugins.load(attack.name), "options_type", Options)
     return ATTACKS.get(attack.name, Options)
 
 
-def goal_of(attack: Attack) -> Goal:
+def goal_of(attack: AttackSettings) -> Goal:
     return _declared(attack).goal
 
 
-def only_relabels(attack: Attack) -> bool:
+def only_relabels(attack: AttackSettings) -> bool:
     """Whether an attacker that holds nothing to flip sends an honest update."""
     if attack.name != FLIP or attack.scale != 1 or attack.freeze_output:
         return False
@@ -118,7 +118,7 @@ def only_relabels(attack: Attack) -> bool:
     )
 
 
-def options_of(attack: Attack) -> Options:
+def options_of(attack: AttackSettings) -> Options:
     """Raises a SettingsError with all that is wrong in them."""
     declared = _declared(attack)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcouple.config import Attack, Config
+from fedcouple.config import AttackSettings, Config
 from fedcouple.seeds import stream
 
 FLIP = "label-flip"
@@ -21,7 +21,7 @@ def share_of(share: float, count: int) -> int:
     return min(count, max(math.floor(share * count + 0.5), int(share > 0)))
 
 
-def attacks_in(attack: Attack, seed: int, index: int, number: int) -> bool:
+def attacks_in(attack: AttackSettings, seed: int, index: int, number: int) -> bool:
     """Whether a malicious client attacks in a round."""
     return number >= attack.start and stream(seed, "skip", number, index).random() >= attack.skip
 

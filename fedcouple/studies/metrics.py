@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcouple.config import Attack, Config, Strategy
+from fedcouple.config import AttackSettings, Config, Strategy
 from fedcouple.coupling.spectral import split
 from fedcouple.defence.rules.base import shares
 from fedcouple.defence.weights import WeightBound
@@ -25,7 +25,7 @@ from fedcouple.tasks.partitions import partition
 
 def reference_for(config: Config) -> Config:
     """The same run with the attackers left out, under plain averaging: what a defence can hope for."""
-    attack = Attack(malicious=config.attack.malicious, start=config.attack.start, absent=True)
+    attack = AttackSettings(malicious=config.attack.malicious, start=config.attack.start, absent=True)
     return config.model_copy(update={"attack": attack, "strategy": Strategy(name="fedavg")})
 
 

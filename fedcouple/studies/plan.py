@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedcouple import plugins
-from fedcouple.config import Attack, Config, Strategy
+from fedcouple.config import AttackSettings, Config, Strategy
 from fedcouple.runs.folder import RunFolder
 from fedcouple.server.jobs import Job, create, fingerprint, reopen
 from fedcouple.settings import flatten
@@ -55,7 +55,7 @@ class Branch:
 def branch_of(config: Config, evaluated: int | None, prefix_strategy: str | None = None) -> Branch:
     """The branch that a run ends on. Before its attack starts, a run does not depend on the attack."""
     attack, clean_rounds = config.attack, config.attack.start - 1
-    clean = config.model_copy(update={"attack": Attack()})
+    clean = config.model_copy(update={"attack": AttackSettings()})
     before = (
         clean.model_copy(update={"strategy": Strategy(name=prefix_strategy)}) if prefix_strategy else clean
     )

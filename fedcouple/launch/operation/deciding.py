@@ -4,7 +4,7 @@ import getpass
 from collections.abc import Collection, Iterable
 
 from fedcouple.errors import FedcoupleError
-from fedcouple.launch.operation.status import live_state, standings
+from fedcouple.launch.operation.status import client_states, live_state
 from fedcouple.report.rollback import is_deployment
 from fedcouple.runs import ledger
 from fedcouple.runs.decisions import (
@@ -38,7 +38,7 @@ def decide(folder: RunFolder, action: Action, clients: list[str], note: str) -> 
         )
     if len(note) > MAX_NOTE_LENGTH or not note.isprintable():
         raise FedcoupleError(f"A note is one line of at most {MAX_NOTE_LENGTH} printable characters.")
-    found = standings(folder, folder.rounds())
+    found = client_states(folder, folder.rounds())
     require_known(clients, {*found, *live_state(folder).get("enrolled", ())})
     for client in clients:
         if action is not Action.BAN and client in found and found[client].state == "excluded":
@@ -59,7 +59,7 @@ def decisions_to_keep(origin: RunFolder) -> list[Decision]:
     banned = in_force(decisions, Action.BAN)
     return decisions + [
         Decision(action=Action.BAN, client=client, note=f"as in {origin.path.name}: {s.reason}", user=_user())
-        for client, s in standings(origin, origin.rounds()).items()
+        for client, s in client_states(origin, origin.rounds()).items()
         if s.state == "banned" and client not in banned
     ]
 

@@ -43,21 +43,21 @@ def is_served(folder: RunFolder) -> bool:
 
 
 @dataclass(frozen=True)
-class Standing:
+class ClientState:
     state: str = "active"
     reason: str = ""
     since: int | None = None  # the round
 
 
-def _judged(lines: list[Line]) -> dict[str, Standing]:
+def _judged(lines: list[Line]) -> dict[str, ClientState]:
     """By each client's latest update. A missing one clears nobody."""
-    found: dict[str, Standing] = {}
+    found: dict[str, ClientState] = {}
     for line in lines:
         for decision in carried_out([line]):
             if decision.action is not Action.BAN:
                 found.pop(decision.client, None)
         for update in line["updates"]:
-            outcome, before = Outcome(update["verdict"]), found.get(update["client"], Standing())
+            outcome, before = Outcome(update["verdict"]), found.get(update["client"], ClientState())
             if outcome is Outcome.REJECTED and before.state in IN_DOUBT.values():
                 continue
             if outcome is Outcome.BANNED:
@@ -67,27 +67,29 @@ def _judged(lines: list[Line]) -> dict[str, Standing]:
             else:
                 state = outcome.value if outcome.kept_out else "active"
             since = before.since if state == before.state else line["round"]
-            found[update["client"]] = Standing(state, update["reason"], None if state == "active" else since)
+            found[update["client"]] = ClientState(
+                state, update["reason"], None if state == "active" else since
+            )
     return found
 
 
-def standings(folder: RunFolder, lines: list[Line]) -> dict[str, Standing]:
+def client_states(folder: RunFolder, lines: list[Line]) -> dict[str, ClientState]:
     found, decisions, settings = _judged(lines), read_decisions(folder), folder.recorded_settings()
     if (checkpoint := folder.checkpoint()) and "screen" in checkpoint.defence:
         (screen := Screen()).restore(checkpoint.defence["screen"])
-        for client, standing in list(found.items()):
+        for client, judged in list(found.items()):
             # The settings of a resume can lift a ban, and only the checkpoint shows that.
-            if standing.state == "banned" and client not in screen.banned:
-                found[client] = standing if (standing.since or 0) > checkpoint.round else Standing()
+            if judged.state == "banned" and client not in screen.banned:
+                found[client] = judged if (judged.since or 0) > checkpoint.round else ClientState()
     done = carried_out(lines)
-    found |= {d.client: Standing() for d in decisions if d.action is not Action.BAN and d not in done}
+    found |= {d.client: ClientState() for d in decisions if d.action is not Action.BAN and d not in done}
     for client in settings.get("strategy", {}).get("trusted-clients", ()):
-        found[str(client)] = Standing("trusted", "in strategy.trusted-clients")
+        found[str(client)] = ClientState("trusted", "in strategy.trusted-clients")
     for action in (Action.TRUST, Action.BAN):
         for client, decision in in_force(decisions, action).items():
-            found[client] = Standing(action.done, decision.reason, done.get(decision))
+            found[client] = ClientState(action.done, decision.reason, done.get(decision))
     for client in settings.get("federation", {}).get("exclude", ()):
-        found[client] = Standing("excluded", "in federation.exclude")
+        found[client] = ClientState("excluded", "in federation.exclude")
     return found
 
 
@@ -101,13 +103,13 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     if status == "running" and "server" in folder.about and not served:
         status = "stopped"
     connected, working = (set(live.get(key, ())) if served else set() for key in ("connected", "working"))
-    found, last = standings(folder, lines), lines[-1] if lines else {}
+    found, last = client_states(folder, lines), lines[-1] if lines else {}
     clients = [
         {
             "name": name,
             "connected": name in connected,
             "working": name in working,
-            **asdict(found.get(name, Standing())),
+            **asdict(found.get(name, ClientState())),
         }
         for name in sorted({*found, *live.get("enrolled", ())}, key=by_name)
     ]
