@@ -81,7 +81,7 @@ class Policy:
         self._doubted: dict[str, int] = {}  # the same, for those in doubt that was never proven
 
     def begin(self, number: int, clients: list[str], enrolled: int, agreement: float) -> None:
-        self._number, self._enrolled, self._alike = number, enrolled, agreement > ALIKE
+        self._number, self._enrolled, self.alike = number, enrolled, agreement > ALIKE
         self._seen.update(dict.fromkeys(clients, number))
         self.population = self._seen_since(number - EXPIRY + 1)
         self._doubted = {client: last for client, last in self._doubted.items() if number - last < EXPIRY}
@@ -188,7 +188,7 @@ class Policy:
         if len(witnesses) == 1:
             # Two sites that are unlike the rest may be the only ones to hold some examples. Keeping them out
             # then makes proof, so they must have shown as much while they were in.
-            shown = self._alike or min(case.evidence, witnesses[0].evidence) > OWN_PROOF
+            shown = self.alike or min(case.evidence, witnesses[0].evidence) > OWN_PROOF
             if not (specific and shown):
                 return False
         support = joint((witness.proof for witness in witnesses), self.population)

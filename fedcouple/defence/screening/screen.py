@@ -22,7 +22,8 @@ from fedcouple.defence.screening.validation import Candidate, Losses, Validation
 from fedcouple.defence.verdicts import Outcome, Verdict
 
 FALSE_ALARM_RATE = 0.003
-EXCLUDED = 0.65  # the factor below which the model drifts from a client's data
+# The factor below which the model drifts from a client's data, and the same where others hold like data.
+EXCLUDED, EXCLUDED_AMONG_ALIKE = 0.65, 0.25
 NEWCOMER = 0.5
 
 
@@ -120,7 +121,9 @@ class Screen:
         if evidence.layers:
             coupling = signals.get(COUPLING)
             self._background.learn(renewed, coupling.by_layer if isinstance(coupling, LayerScores) else None)
-        self._cases.note_exclusions(clients, factors < EXCLUDED)
+        self._cases.note_exclusions(
+            clients, factors < (EXCLUDED_AMONG_ALIKE if self._policy.alike else EXCLUDED)
+        )
         self.banned |= {v.client: v.reason for v in verdicts if v.outcome is Outcome.BANNED}
 
         fair = self._participation.factors(clients, evidence.population)
