@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as stock
-from flwr.supercore.task_identity import TaskIdentity
 
 from benchmarks.measure import Comparison, median_seconds
+from fedcouple.server.standalone import set_identity
 from fedcouple.strategies import CouplingFilter, DPFedAvg, Krum
 
 Shapes = dict[str, tuple[int, ...]]
@@ -84,7 +84,7 @@ class _Round:
 
 def aggregation() -> Iterator[Comparison]:
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    set_identity()
     for size, (clients, shapes) in SIZES.items():
         round_ = _Round(clients, shapes)
         pairs: dict[str, tuple[stock.Strategy, stock.Strategy]] = {

@@ -12,7 +12,6 @@ from flwr.app.user_config import UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedcouple.errors import FedcoupleError
 from fedcouple.launch.address import Address, bypass_proxy
@@ -21,6 +20,7 @@ from fedcouple.launch.flower_app import FlowerApp
 from fedcouple.launch.node import Mailbox, fleet_client
 from fedcouple.launch.presence import BUILT_IN
 from fedcouple.launch.watch import ServerWatch
+from fedcouple.server.standalone import set_identity
 
 POLL_TIMEOUT = 30.0  # the server holds a request for 20 s
 RETRY_SECONDS = 0.5
@@ -46,7 +46,7 @@ class Site:
 
     def respond(self, app: ClientApp, message: Message, run: Run) -> Message:
         node_id = message.metadata.dst_node_id
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run.run_id, node_id
+        set_identity(run.run_id, node_id)
         run_config, node_config = self.configs(run)
         state = self._state[1] if self._state and self._state[0] == run.series_id else RecordDict()
         context = Context(run.run_id, node_id, node_config, state, run_config, series_id=run.series_id)

@@ -24,7 +24,7 @@ from fedcouple.launch.operation.monitor import monitored
 from fedcouple.launch.operation.status import serving
 from fedcouple.launch.serving import Deployment
 from fedcouple.runs.folder import RunFolder
-from fedcouple.runs.resume import resume_point
+from fedcouple.runs.resume import resume_point, starting_round
 from fedcouple.runs.writer import mark, recording_failure
 from fedcouple.strategies.coordinator import Coordinator
 from fedcouple.strategies.hosting import hosted_by
@@ -76,7 +76,8 @@ class AppHost:
         else:
             about: dict[str, Any] = {"simulated": False}
             if earlier:
-                about["origin"] = {"path": str(earlier.path), "round": _starting_round(earlier, deployment)}
+                number = starting_round(earlier, deployment.origin_round)
+                about["origin"] = {"path": str(earlier.path), "round": number}
             folder = RunFolder.create(path, {"strategy": {"name": self._app.id}}, **about)
         self._stack.enter_context(serving(folder))
         deployment.record_in(folder, app=str(self._app.folder), app_id=self._app.id, run_config=self._changes)
@@ -124,15 +125,6 @@ def _require_same_app(folder: RunFolder, app: FlowerApp) -> None:
         raise FedcoupleError(f"{folder.path} holds a run of the built-in task, not of an app.")
     if (recorded := folder.about.get("server", {}).get("app_id", app.id)) != app.id:
         raise FedcoupleError(f"{folder.path} holds a run of {recorded}, not of {app.id}.")
-
-
-def _starting_round(origin: RunFolder, deployment: Deployment) -> int:
-    number, kept = deployment.origin_round, origin.numbers_of("checkpoints")
-    if number is not None and number not in kept:
-        raise FedcoupleError(f"{origin.path} keeps no checkpoint of round {number}. It has: {kept}.")
-    if not (checkpoint := origin.checkpoint(number)):
-        raise FedcoupleError(f"{origin.path} has no whole checkpoint, so there is nothing to start from.")
-    return checkpoint.round
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from fedcouple.launch.operation import deciding
 from fedcouple.launch.operation.alerts import Receiver
 from fedcouple.runs.decisions import record_decisions
 from fedcouple.runs.folder import RunFolder
+from fedcouple.runs.resume import check_start
 
 
 @dataclass
@@ -37,12 +38,9 @@ class Deployment:
                 f"No client is enrolled in {self.credentials.folder}. Use `fedcouple enrol`."
             )
         deciding.require_known(self.exclude, enrolled | self.credentials.revoked())
-        if self.resume and self.origin:
-            raise FedcoupleError("Give --resume or --from, not both.")
+        check_start(self.resume, self.origin, self.origin_round)
         if self.resume and self.out is None:
             raise FedcoupleError("--resume needs --out: the folder of the run to continue.")
-        if self.origin_round is not None and not self.origin:
-            raise FedcoupleError("--from-round needs --from.")
         path = self.out if self.resume else self.origin
         self.earlier = RunFolder(path) if path else None  # the run that this one goes on from
         self.series_id, self._kept = new_id(), []

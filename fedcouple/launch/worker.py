@@ -23,14 +23,13 @@ def load() -> None:
 @cache
 def _import_apps() -> None:
     gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
-    from flwr.supercore.task_identity import TaskIdentity
-
     import fedcouple.client.app
     import fedcouple.server.app  # noqa: F401
+    from fedcouple.server.standalone import set_identity
 
     gc.freeze()
     gc.enable()
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1  # no message can be made without
+    set_identity()
     logging.getLogger("flwr").setLevel(logging.ERROR)  # the command reads the run folders instead
 
 

@@ -1,4 +1,4 @@
-"""Takes a run folder back to the last round that it can go on from, and deletes nothing."""
+"""Finds the round that a run can go on from, and takes its folder back there. It deletes nothing."""
 
 from itertools import count
 from pathlib import Path
@@ -52,3 +52,20 @@ def rewind(folder: RunFolder, number: int) -> Path | None:
         raise FedcoupleError(f"Cannot write to {folder.path}: {error}") from error
     write_atomically(folder.path / "rounds.jsonl", encoded(line for line in lines if line["round"] <= number))
     return aside
+
+
+def check_start(resume: bool, origin: Path | None, origin_round: int | None) -> None:
+    if resume and origin:
+        raise FedcoupleError("Give --resume or --from, not both.")
+    if origin_round is not None and not origin:
+        raise FedcoupleError("--from-round needs --from.")
+
+
+def starting_round(origin: RunFolder, number: int | None) -> int:
+    """The round that a new run takes from `origin`: the one asked for, or else the latest."""
+    kept = origin.numbers_of("checkpoints")
+    if number is not None and number not in kept:
+        raise FedcoupleError(f"{origin.path} keeps no checkpoint of round {number}. It has: {kept}.")
+    if not (checkpoint := origin.checkpoint(number)):
+        raise FedcoupleError(f"{origin.path} has no whole checkpoint, so there is nothing to start from.")
+    return checkpoint.round

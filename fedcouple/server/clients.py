@@ -10,7 +10,8 @@ from flwr.serverapp import Grid
 
 from fedcouple.config import Config
 from fedcouple.scenario.truth import Scenario
-from fedcouple.server.direct_grid import FIRST_ID, DirectGrid
+from fedcouple.server.direct_grid import DirectGrid
+from fedcouple.server.standalone import FIRST_NODE
 from fedcouple.strategies.exchange import GuardedGrid
 
 
@@ -60,7 +61,7 @@ class NamedGrid(GuardedGrid):
     def get_node_ids(self) -> list[int]:
         ids = []
         for client, node in self._pool.online(self.left_out).items():
-            id_ = self._ids.setdefault(client, FIRST_ID + len(self._ids))
+            id_ = self._ids.setdefault(client, FIRST_NODE + len(self._ids))
             self._clients[id_] = client, node
             if client not in self.left_out:
                 ids.append(id_)

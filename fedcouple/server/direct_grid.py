@@ -3,18 +3,16 @@
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from typing import Any
 
 from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
-from flwr.serverapp import Grid
 
-FIRST_ID = 2  # Flower keeps 0 and 1 for itself
+from fedcouple.server.standalone import FIRST_NODE, StandaloneGrid
 
 Deliver = Callable[[list[Message]], Future[list[Message]]]
 
 
-class DirectGrid(Grid):
+class DirectGrid(StandaloneGrid):
     """Hands `deliver` the instructions in even cohorts of at most `cohort`, in the order given."""
 
     def __init__(self, nodes: int, deliver: Deliver, cohort: int = 1, *, in_process: bool = False) -> None:
@@ -23,20 +21,8 @@ class DirectGrid(Grid):
         self._ids = map(str, itertools.count())
         self._pending: dict[str, tuple[Message, Future[list[Message]], int]] = {}
 
-    def set_run(self, run: Any) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Any:
-        return self._run
-
-    def create_message(
-        self, content: Any, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
-
     def get_node_ids(self) -> range:
-        return range(FIRST_ID, FIRST_ID + self._nodes)
+        return range(FIRST_NODE, FIRST_NODE + self._nodes)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = list(zip(messages, self._ids, strict=False))

@@ -14,7 +14,7 @@ from fedcouple.errors import FedcoupleError, SettingsError
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.gaps import rounds_without_line
 from fedcouple.runs.ledger import save_charges
-from fedcouple.runs.resume import resume_point, rewind
+from fedcouple.runs.resume import check_start, resume_point, rewind, starting_round
 from fedcouple.runs.writer import claim, mark
 from fedcouple.server.budget import privacy_so_far
 from fedcouple.server.checks import recorded_config
@@ -83,10 +83,7 @@ def prepare(
     simulated: bool = True,
 ) -> Job:
     """Make the run folder, or check that the one at `out` can go on under these settings."""
-    if resume and origin:
-        raise FedcoupleError("Give --resume or --from, not both.")
-    if origin_round is not None and not origin:
-        raise FedcoupleError("--from-round needs --from.")
+    check_start(resume, origin, origin_round)
     if resume:
         folder = RunFolder(out)
         _check_kind(folder, simulated)
@@ -162,12 +159,7 @@ def reopen(config: Config, folder: RunFolder, *, simulated: bool = True) -> Job:
 
 
 def _starting_point(config: Config, origin: RunFolder, number: int | None) -> tuple[Path, int]:
-    kept = origin.numbers_of("checkpoints")
-    if number is not None and number not in kept:
-        raise FedcoupleError(f"{origin.path} keeps no checkpoint of round {number}. It has: {kept}.")
-    if not (checkpoint := origin.checkpoint(number)):
-        raise FedcoupleError(f"{origin.path} has no whole checkpoint, so there is nothing to start from.")
-    number, problems = checkpoint.round, []
+    number, problems = starting_round(origin, number), []
     if config.federation.rounds <= number:
         problems.append(f"federation.rounds: rounds count on from {number}, so it must be more than that")
     if problem := _class_problem(config, origin):

@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.app.message import make_message
 from flwr.common.serde import run_from_proto
 from flwr.proto.node_pb2 import NodeInfo
-from flwr.serverapp import Grid
 from flwr.supercore.constant import NodeStatus
-from flwr.supercore.run import Run
 
 from fedcouple.launch.gateway.hub import BANNED
 from fedcouple.launch.gateway.instructions import Instruction
 from fedcouple.launch.gateway.members import unavailable
 from fedcouple.launch.gateway.service import Gateway
 from fedcouple.launch.gateway.uploads import Quotas
+from fedcouple.server.standalone import StandaloneGrid
 
 CHECK_SECONDS = 0.25
 KEPT_SECONDS = 3600.0  # after its TTL, for a reply that nobody pulls
@@ -30,7 +29,7 @@ class _Awaited(NamedTuple):
     expires_at: float
 
 
-class GatewayGrid(Grid):
+class GatewayGrid(StandaloneGrid):
     """Any thread may call it. A reply appears only when all of it has arrived and has been checked.
 
     deadline: the seconds after which any instruction is withdrawn, if its own TTL is longer.
@@ -46,27 +45,10 @@ class GatewayGrid(Grid):
         on_use: Callable[[], object] = lambda: None,
     ) -> None:
         self._gateway, self._deadline, self._on_use = gateway, deadline, on_use
-        self._run = run_from_proto(gateway.hub.run)
+        self.set_run(run_from_proto(gateway.hub.run))
         self._quotas = Quotas(max_reply_bytes)
         self._awaited: dict[str, _Awaited] = {}
         self._lock = threading.Lock()
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return [node.node_id for node in self.get_nodes()]

@@ -10,11 +10,10 @@ from typing import Self
 
 import uvicorn
 from flwr.app.user_config import UserConfig
-from flwr.common.constant import SUPERLINK_NODE_ID, Status
+from flwr.common.constant import Status
 from flwr.common.serde import user_config_to_proto
 from flwr.proto.run_pb2 import Run, RunStatus
 from flwr.supercore.constant import TaskType
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedcouple.launch.bundle import bundle
 from fedcouple.launch.credentials import ServerCredentials
@@ -22,6 +21,7 @@ from fedcouple.launch.gateway.fleet import fleet_app
 from fedcouple.launch.gateway.hub import Hub
 from fedcouple.launch.gateway.instructions import Instruction
 from fedcouple.server.quorum import Attendance
+from fedcouple.server.standalone import set_identity
 
 TICK_SECONDS = 0.25
 TICKS_PER_RELOAD = 4
@@ -65,8 +65,7 @@ class Gateway:
             status=RunStatus(status=Status.RUNNING),
             primary_task_type=TaskType.SERVER_APP,
         )
-        # Flower's runtime sets these before a ServerApp starts, and each new message copies them.
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run.run_id, SUPERLINK_NODE_ID
+        set_identity(run.run_id)
         self.hub = Hub(credentials, run, fab, say)
         settings = uvicorn.Config(
             fleet_app(self.hub),

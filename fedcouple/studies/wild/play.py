@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.report.attacks import findings_of, replay
+from fedcouple.server.standalone import FIRST_NODE, set_identity
 from fedcouple.strategies import DefendedStrategy
 from fedcouple.strategies.codec import from_record, to_record
 from fedcouple.studies.wild.federation import ROUNDS, Federation
@@ -18,7 +18,6 @@ from fedcouple.studies.wild.networks import Model
 
 Mode = Literal["clean", "attacked", "absent"]  # absent: the attackers leave instead
 
-FIRST_NODE = 2  # Flower keeps 1 for the SuperLink
 SCORED_ROUNDS = 3
 
 
@@ -26,9 +25,7 @@ SCORED_ROUNDS = 3
 class Played:
     accuracy: float  # the mean recall
     recall: float  # on the examples that the attackers falsify
-    kept_out: (
-        float  # the share of honest updates that got under a tenth of their weight, or no seat for a ban
-    )
+    kept_out: float  # the share of honest updates with under a tenth of their weight, or no seat for a ban
     down_weighted: float  # the share that got under half of it, those included
     honest_banned: int
     honest_accused: int  # by the audit
@@ -70,7 +67,7 @@ def _scores(federation: Federation, models: list[Model]) -> tuple[float, float]:
 
 def play(federation: Federation, defence: Strategy, mode: Mode, *, audited: bool = False) -> Played:
     """Every defence is offered the same seats, and must take all of them."""
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1  # no message can be made without
+    set_identity()
     seats, online = federation.kind.seats, list[int]()
 
     def sample(number: int, clients: Iterable[str], _: int) -> list[str]:
