@@ -1,7 +1,6 @@
 """One client: its data, its model, and its attack if it has one."""
 
 import json
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -24,7 +23,7 @@ from fedcouple.tasks.sites import Site
 from fedcouple.tasks.task import Examples, Schema
 from fedcouple.tasks.training import BeforeStep, Penalty, train
 from fedcouple.tasks.tuning import pick_device, tuned
-from fedcouple.tasks.weights import arrays_of, load_arrays, local_checksum, masters_of
+from fedcouple.tasks.weights import arrays_of, checksums_differ, load_arrays, local_checksum, masters_of
 
 Fitted = tuple[dict[str, np.ndarray], float]  # the trained arrays, and the mean loss
 
@@ -131,7 +130,7 @@ class LocalClient:
 
     def _check_frozen(self, checksum: list[float]) -> None:
         """Updates that were trained on another base would spoil the model, and look like an attack."""
-        if math.dist(checksum, self._frozen_checksum) > 1e-5 * checksum[0]:
+        if checksums_differ(checksum, self._frozen_checksum):
             raise FedcoupleError(
                 "This site's frozen parameters differ from the server's. Load the same pretrained weights "
                 "on both, or set model.send-frozen = true on both."

@@ -130,9 +130,9 @@ class Pipeline:
 
         model = self._next_model(updates, step, coefficients != 0) if coefficients.any() else None
         result = screened.settle(coefficients, aggregate.reason)
-        return model, replace(
-            result, notices=(*result.notices, aggregate.notice)
-        ) if aggregate.notice else result
+        if aggregate.notice:
+            result = replace(result, notices=(*result.notices, aggregate.notice))
+        return model, result
 
     def examine(
         self,

@@ -6,13 +6,11 @@ from typing import Any
 
 from fedcouple.defence.pipeline import RoundResult
 from fedcouple.runs.folder import RunFolder
-from fedcouple.server.jobs import Job
+from fedcouple.server.jobs import Job, frozen_checksum
 from fedcouple.server.overseer import Overseer
 from fedcouple.server.quorum import Attendance, Quorum
 from fedcouple.strategies.coordinator import Coordinator
 from fedcouple.tasks.loading import shared_task
-from fedcouple.tasks.models import seeded_model
-from fedcouple.tasks.weights import local_checksum
 
 
 class DeployedClients:
@@ -30,8 +28,8 @@ class DeployedClients:
             "training": job.config.training.model_dump_json(by_alias=True, exclude_none=True),
             "schema": schema.to_json(),
         }
-        if job.config.model.name != "default":  # frozen parameters do not travel, so each site checks its own
-            self._instruction["frozen"] = json.dumps(local_checksum(seeded_model(job.config, schema)))
+        if frozen := frozen_checksum(job.config):  # they do not travel, so each site checks its own
+            self._instruction["frozen"] = json.dumps(frozen)
 
     def before_round(self, coordinator: Coordinator) -> None:
         def left_out() -> Collection[str]:

@@ -56,6 +56,16 @@ def fingerprint(task: Task) -> str:
     return digest.hexdigest()
 
 
+def frozen_checksum(config: Config) -> tuple[float, float] | None:
+    """Of the parameters that neither travel nor are saved. The built-in models have none."""
+    if config.model.name == "default":
+        return None
+    from fedcouple.tasks.models import seeded_model  # loads torch
+    from fedcouple.tasks.weights import local_checksum
+
+    return local_checksum(seeded_model(config, shared_task(config.data).schema))
+
+
 def _about(config: Config, simulated: bool) -> dict[str, Any]:
     task = shared_task(config.data)
     keys = ("origin", "offset", "scale", "target_offset", "target_scale")
@@ -84,14 +94,20 @@ def prepare(
 ) -> Job:
     """Make the run folder, or check that the one at `out` can go on under these settings."""
     check_start(resume, origin, origin_round)
+    frozen = frozen_checksum(config)
     if resume:
         folder = RunFolder(out)
         _check_kind(folder, simulated)
         _check_settings(config, folder)
         _check_data(config, folder)
-        return reopen(config, folder, simulated=simulated)
-    start = _starting_point(config, RunFolder(origin), origin_round) if origin else None
-    return create(config, out, start, simulated=simulated)
+        _check_frozen(frozen, folder)
+        job = reopen(config, folder, simulated=simulated)
+    else:
+        start = _starting_point(config, RunFolder(origin), origin_round) if origin else None
+        job = create(config, out, start, simulated=simulated)
+    if frozen:
+        RunFolder(job.out).describe(frozen=frozen)
+    return job
 
 
 def create(config: Config, out: Path, origin: tuple[Path, int] | None, *, simulated: bool = True) -> Job:
@@ -141,6 +157,15 @@ def _check_data(config: Config, folder: RunFolder) -> None:
     if folder.about.get("data_hash") not in (None, fingerprint(shared_task(config.data))):
         hint = "Put them back, or start a new run" + " from this one with --from" * folder.simulated
         raise SettingsError([f"data: the examples have changed since {folder.path} began. {hint}."])
+
+
+def _check_frozen(frozen: tuple[float, float] | None, folder: RunFolder) -> None:
+    if frozen and "frozen" in folder.about:
+        from fedcouple.tasks.weights import checksums_differ
+
+        if checksums_differ(folder.about["frozen"], frozen):
+            problem = f"model: its frozen parameters have changed since {folder.path} began"
+            raise SettingsError([f"{problem}. Load the same pretrained weights, or start a new run."])
 
 
 def reopen(config: Config, folder: RunFolder, *, simulated: bool = True) -> Job:

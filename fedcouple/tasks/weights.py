@@ -1,6 +1,7 @@
 """A torch model's state as NumPy arrays."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -34,6 +35,10 @@ def local_checksum(model: nn.Module) -> tuple[float, float]:
         square += float(values @ values)
         total += float(values @ torch.arange(len(values), dtype=torch.float64).cos())
     return square**0.5, total
+
+
+def checksums_differ(one: Sequence[float], other: Sequence[float]) -> bool:
+    return math.dist(one, other) > 1e-5 * one[0]
 
 
 def masters_of(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:

@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import torch
+from torch import nn
 
 from fedcouple.errors import FedcoupleError
 from fedcouple.runs import writer
@@ -174,3 +176,20 @@ def test_changed_data_is_refused(tmp_path, old, new, message):
     loading._load_once.cache_clear()  # as in a new command
     with pytest.raises(FedcoupleError, match=message):
         prepare(checked_config(str(tmp_path / "run.toml")), tmp_path / "run", resume=True)
+
+
+def test_a_changed_frozen_base_is_refused(tmp_path, monkeypatch):
+    pretrained = torch.ones(8, 64)
+
+    def build(shape, outputs):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8).requires_grad_(False), nn.Linear(8, outputs))
+        model[1].weight.copy_(pretrained)
+        return model
+
+    monkeypatch.setattr("fedcouple.plugins.load", lambda name: build)
+    config = checked_config("digits", ["model.name=own:build", "federation.rounds=1"])
+    run_all([prepare(config, tmp_path / "run")])
+    assert prepare(config, tmp_path / "run", resume=True).done == 1
+    pretrained[0, 0] = 2
+    with pytest.raises(FedcoupleError, match="frozen parameters have changed"):
+        prepare(config, tmp_path / "run", resume=True)

@@ -9,8 +9,10 @@ from typer.testing import CliRunner
 
 from fedcouple.cli.main import app
 from fedcouple.errors import FedcoupleError
+from fedcouple.strategies import CouplingFilter
 from fedcouple.studies.wild.federation import ODDITIES, Federation, Kind
 from fedcouple.studies.wild.networks import Adapted, Perceptron, Recipe, Tied
+from fedcouple.studies.wild.play import play
 from fedcouple.studies.wild.study import load_images, score
 from fedcouple.studies.wild.summary import share
 
@@ -100,6 +102,14 @@ def test_other_problems_are_left_alone_and_protected(problem):
     assert row["accused_when_clean"] == 0
     assert row["kept_out"] < 0.01
     assert row["recall_lost"] < max(row["undefended"] / 2, 0.03)
+
+
+@pytest.mark.parametrize("seed", [9013, 9087], ids=["own settings", "joined late"])
+def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out(seed):
+    federation = Federation(seed, Kind.draw(seed), digits)
+    played = play(federation, CouplingFilter(seed=0), "clean", audited=True)
+    assert played.kept_out > 0
+    assert played.honest_banned == played.honest_accused == 0
 
 
 def test_a_language_model_is_left_alone():

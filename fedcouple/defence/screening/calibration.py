@@ -18,6 +18,7 @@ WINSOR = 3.0  # no update widens a spread by more than one that lies this many s
 POOLING = 0.3  # the part of a column's variance that is taken from the other columns
 PEERS, PEER_POOLING = 48, 0.85  # the latest clients are the peers
 STALE = 1.5  # times the usual move of the model
+ALIKE = 0.6  # the agreement from which the clients count as holding like data
 OFFSETS = "offsets"  # the measure that holds the model's
 TAIL = 12  # degrees of freedom of the Student's t that honest scores are held to follow
 
@@ -39,6 +40,7 @@ class Calibration:
         self._models: dict[str, np.ndarray] = {}  # the sketch of the model that each client last trained
         self._estimated: list[np.ndarray] = []  # the model's last position, if that was only estimated
         self.agreement: float | None = None  # how alike the peers are: the median cosine of the first updates
+        self.alike: list[str] = []  # the senders of those updates, if they agreed well
 
     def begin(self, evidence: Evidence) -> None:
         self._clients = clients = evidence.clients
@@ -63,6 +65,7 @@ class Calibration:
         if self.agreement is None and len(clients) > 2:
             units = evidence.sketch / (norms + TINY)
             self.agreement = max(float(middle((units @ units.T)[np.triu_indices(len(units), 1)])), 0)
+            self.alike = list(clients) if self.agreement > ALIKE else []
 
     def _relocate(self, evidence: Evidence) -> None:
         """Move the remembered positions onto the true ones, as if the model had stood still for a round."""
@@ -166,6 +169,7 @@ class Calibration:
             "past": {name: [list(table), np.array(list(table.values()))] for name, table in tables.items()},
             "means": dict(self._means),
             "agreement": self.agreement,
+            "alike": self.alike,
             "models": [list(self._models), np.array(list(self._models.values()))],
         }
 
@@ -175,5 +179,5 @@ class Calibration:
             for client, values in zip(clients, table, strict=True):
                 self._past[client][name] = values
         self._means = {name: (count, mean) for name, (count, mean) in state["means"].items()}
-        self.agreement = state["agreement"]
+        self.agreement, self.alike = state["agreement"], state["alike"]
         self._models = dict(zip(*state["models"], strict=True))

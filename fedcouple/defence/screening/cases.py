@@ -44,7 +44,8 @@ class Case:
     firm: bool = False  # its updates are kept out for as long as the evidence lasts
     diffuse: bool = False  # the change that it began with was all over
     direction: np.ndarray | None = None  # of the change at the first hold
-    ceilings: tuple[float, float] = (0.0, 0.0)  # evidence and proof when the client was last in the model
+    evidence_inside: float = 0.0  # when the client was last in the model
+    proof_inside: float = 0.0
 
     def add(self, number: int, score: float, proof: float, *, excluded: bool) -> None:
         """The model drifts from the data of a client that is kept out, so suspicion cannot grow then."""
@@ -52,10 +53,10 @@ class Case:
         self.evidence = _added(self.evidence, score)
         self.proof = _added(self.proof, proof)
         if excluded:
-            self.evidence = min(self.evidence, self.ceilings[0])
-            self.proof = min(self.proof, self.ceilings[1])
+            self.evidence = min(self.evidence, self.evidence_inside)
+            self.proof = min(self.proof, PROOF_WHILE_EXCLUDED * self.proof_inside)
         else:
-            self.ceilings = self.evidence, PROOF_WHILE_EXCLUDED * self.proof
+            self.evidence_inside, self.proof_inside = self.evidence, self.proof
 
 
 def joint(strengths: Iterable[float], population: int) -> float:

@@ -1,12 +1,12 @@
 """The bounds on an update's norm, and on the step that a few updates may make."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from fedcouple.coupling.robust import middle
 from fedcouple.defence.evidence import TINY
+from fedcouple.defence.rules.base import shares
 from fedcouple.defence.screening.calibration import Calibration
 
 MIN_RATIO = 3.0
@@ -25,16 +25,16 @@ def shrinks(norms: np.ndarray, weights: np.ndarray, calibration: Calibration) ->
     return np.exp(np.minimum(limits - logs, 0))
 
 
-def damping(sketches: np.ndarray, weights: np.ndarray, factors: Sequence[float]) -> float:
+def damping(sketches: np.ndarray, weights: np.ndarray, factors: np.ndarray) -> float:
     """The factor on the step of a round that has lost much of its weight.
 
     The mean of the few that are left makes the model lurch, by as much as they disagree.
     """
-    kept = weights * factors
-    if not 0 < kept.sum() < QUORUM * weights.sum():
+    kept = float(shares(weights) @ factors)
+    if not 0 < kept < QUORUM:
         return 1.0
-    shares = kept / kept.sum()
-    mean = shares @ sketches
-    chance = shares**2 @ ((sketches - mean) ** 2).sum(axis=1) + TINY * (shares.max() == 1)
-    noise = min(STANDARD_ERRORS**2 * chance / ((1 - shares @ shares) * (mean @ mean) + TINY), 1)
-    return float(1 - noise * (1 - kept.sum() / (QUORUM * weights.sum())))
+    parts = shares(weights * factors)
+    mean = parts @ sketches
+    chance = parts**2 @ ((sketches - mean) ** 2).sum(axis=1) + TINY * (parts.max() == 1)
+    noise = min(STANDARD_ERRORS**2 * chance / ((1 - parts @ parts) * (mean @ mean) + TINY), 1)
+    return float(1 - noise * (1 - kept / QUORUM))

@@ -18,11 +18,8 @@ GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 STRONG = 7.0  # what a client, or two of its group, must show before it is held at all
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
-COUPLED, LEAST_COUPLED = (
-    3.2,
-    0.2,
-)  # two clients' changes are alike from this cosine: in σ of chance, and at least
-ALIKE = 0.6  # the agreement from which the clients count as holding like data
+# Two clients' changes are alike from this cosine: in σ of chance, and at least.
+COUPLED, LEAST_COUPLED = 3.2, 0.2
 LEAST_SCORE = 1.5  # an update that looks honest itself is let in
 LEAST_FACTOR, MOST_FACTOR = 0.2, 0.7  # on probation
 # In updates.
@@ -80,8 +77,9 @@ class Policy:
         self._seen: dict[str, int] = {}  # each client's latest round
         self._doubted: dict[str, int] = {}  # the same, for those in doubt that was never proven
 
-    def begin(self, number: int, clients: list[str], enrolled: int, agreement: float) -> None:
-        self._number, self._enrolled, self.alike = number, enrolled, agreement > ALIKE
+    def begin(self, number: int, clients: list[str], enrolled: int, alike: list[str]) -> None:
+        """`alike` are the clients that are known to hold like data."""
+        self._number, self._enrolled, self._alike = number, enrolled, alike
         self._seen.update(dict.fromkeys(clients, number))
         self.population = self._seen_since(number - EXPIRY + 1)
         self._doubted = {client: last for client, last in self._doubted.items() if number - last < EXPIRY}
@@ -94,9 +92,9 @@ class Policy:
         """Size up each group, once the round's scores are counted."""
         self._groups: dict[Hypothesis, _Group] = {}
         for hypothesis, cases in self._cases.groups.items():
-            ranked = sorted(cases.items(), key=lambda entry: -entry[1].evidence)
             if signal_of(hypothesis) not in signals:
                 continue  # as when a run goes on under noise
+            ranked = sorted(cases.items(), key=lambda entry: -entry[1].evidence)
             if members := {client: case for client, case in ranked if case.evidence > OWN_EVIDENCE}:
                 # Alarms on unrelated matters mean an unruly federation, where each exclusion breeds the next.
                 brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
@@ -158,7 +156,7 @@ class Policy:
             case.direction = scores.direction[row] / (np.linalg.norm(scores.direction[row]) + TINY)
         case.holds, case.diffuse = holds, diffuse and not case.firm
         explained = self._unanimous or (diffuse and isinstance(hypothesis, tuple))
-        proven = not explained and self._proven(case, others, group, specific=scores.specific)
+        proven = not explained and self._proven(client, group, specific=scores.specific)
         allies = joint((o.evidence for o in others if _coupled(hypothesis, case, o)), self.population)
         concerted = allies > OWN_EVIDENCE and case.evidence + allies > group.threshold + GROUP_MARGIN
         # Many faint scores add up as well where honest clients merely fall into two kinds.
@@ -181,17 +179,18 @@ class Policy:
             renews=not held and holds > (DIFFUSE_PATIENCE if diffuse else PATIENCE),
         )
 
-    def _proven(self, case: Case, others: list[Case], group: _Group, *, specific: bool) -> bool:
-        witnesses = [other for other in others if other.proof > OWN_PROOF]
-        if case.proof < OWN_PROOF or not witnesses:
+    def _proven(self, client: str, group: _Group, *, specific: bool) -> bool:
+        leading = islice(group.members.items(), WITNESSES)
+        witnesses = {name: other for name, other in leading if name != client and other.proof > OWN_PROOF}
+        if (case := group.members[client]).proof < OWN_PROOF or not witnesses:
             return False
-        if len(witnesses) == 1:
+        if len(pair := {client: case, **witnesses}) == 2:
             # Two sites that are unlike the rest may be the only ones to hold some examples. Keeping them out
-            # then makes proof, so they must have shown as much while they were in.
-            shown = self.alike or min(case.evidence, witnesses[0].evidence) > OWN_PROOF
+            # then makes proof, so they must have shown it while they were in.
+            shown = all(name in self._alike or own.proof_inside > OWN_PROOF for name, own in pair.items())
             if not (specific and shown):
                 return False
-        support = joint((witness.proof for witness in witnesses), self.population)
+        support = joint((witness.proof for witness in witnesses.values()), self.population)
         return case.proof + support >= group.threshold + group.brake + PROOF_MARGIN
 
     def forget(self, client: str) -> None:

@@ -96,7 +96,7 @@ class Screen:
 
         calibration.begin(evidence)
         enrolled = evidence.population + len(self.banned)
-        self._policy.begin(number, clients, enrolled, calibration.agreement or 0)
+        self._policy.begin(number, clients, enrolled, calibration.alike)
         residuals = self._background.measure(number, evidence) if evidence.layers else None
         signals = score_all(evidence, calibration, residuals)
         self._cases.add(number, judged, calibration.stale, signals.values(), self._policy.population)
@@ -111,28 +111,35 @@ class Screen:
             elif self.banned and calibration.ready and not calibration.known[row]:
                 verdicts[row] = verdicts[row].weighed(NEWCOMER, "is new, and could be a banned client")
 
-        shrinks = np.where(trusted, 1, norms.shrinks(evidence.norms, weights, calibration))
+        bounds = np.where(trusted, 1, norms.shrinks(evidence.norms, weights, calibration))
+        fair = np.where(
+            trusted | (not self._caps), 1, self._participation.factors(clients, evidence.population)
+        )
+
+        def shrinks_for(verdicts: list[Verdict]) -> np.ndarray:
+            damping = norms.damping(evidence.sketch, weights, fair * _factors(verdicts))
+            return np.where(trusted, 1, bounds * damping)
+
         if candidate and (validate := self.validate):
+            shrinks = shrinks_for(verdicts)
             verdicts = self._validation.review(
-                verdicts, trusted, weights, lambda shares: validate(candidate(shares * shrinks))
+                verdicts, trusted, weights * fair, lambda shares: validate(candidate(shares * shrinks))
             )
-        factors = np.array([verdict.factor for verdict in verdicts])
+        factors, shrinks = _factors(verdicts), shrinks_for(verdicts)
         calibration.learn(moved & [client not in findings for client in clients], renewed)
         if evidence.layers:
             coupling = signals.get(COUPLING)
             self._background.learn(renewed, coupling.by_layer if isinstance(coupling, LayerScores) else None)
         self._cases.note_exclusions(
-            clients, factors < (EXCLUDED_AMONG_ALIKE if self._policy.alike else EXCLUDED)
+            clients, factors < (EXCLUDED_AMONG_ALIKE if calibration.alike else EXCLUDED)
         )
         self.banned |= {v.client: v.reason for v in verdicts if v.outcome is Outcome.BANNED}
 
-        fair = self._participation.factors(clients, evidence.population)
-        for row in np.flatnonzero((fair < 1) & ~trusted & self._caps).tolist():
+        for row in np.flatnonzero(fair < 1).tolist():
             reason = f"takes part {1 / fair[row]:.1f} times as often as its share"
             verdicts[row] = verdicts[row].weighed(fair[row], reason)
-        for row in np.flatnonzero(shrinks < 1).tolist():
-            verdicts[row] = verdicts[row].weighed(1, f"its norm is {1 / shrinks[row]:.1f} times the bound")
-        shrinks = shrinks * norms.damping(evidence.sketch, weights, [v.factor for v in verdicts])
+        for row in np.flatnonzero(bounds < 1).tolist():
+            verdicts[row] = verdicts[row].weighed(1, f"its norm is {1 / bounds[row]:.1f} times the bound")
         if self.watch_only:
             verdicts, shrinks = [_watched(verdict) for verdict in verdicts], np.ones(len(clients))
         notices = list(dict.fromkeys([*self._policy.notices, *self._validation.notices]))
@@ -184,6 +191,10 @@ class Screen:
             self.banned = {}
             self.judge(number, evidence)
         self.banned = banned
+
+
+def _factors(verdicts: list[Verdict]) -> np.ndarray:
+    return np.array([verdict.factor for verdict in verdicts], float)
 
 
 def _watched(verdict: Verdict) -> Verdict:

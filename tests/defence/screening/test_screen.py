@@ -120,6 +120,14 @@ def test_a_trusted_client_is_never_judged():
     assert strategy.verdicts[0] == Verdict("101", weight=pytest.approx(0.1))
 
 
+def test_a_trusted_client_keeps_its_step_where_the_others_is_shortened():
+    model, strategy = linear_model(10), CouplingFilter(trusted_clients=[112])
+    play(strategy, model, answering(model, flip(1, 9), attackers=range(9)), rounds=12)
+    *_, one, other, trusted = strategy.verdicts
+    assert trusted.weight == pytest.approx(1 / 3)
+    assert one.weight == other.weight < 0.3
+
+
 def test_without_bans_the_updates_are_still_kept_out():
     strategy = three_flippers(bans=False)
     assert strategy.banned == {}
