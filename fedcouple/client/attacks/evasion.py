@@ -18,6 +18,7 @@ from fedcouple.client.attacks.vectors import flat
 from fedcouple.defence.layout import Arrays, Layout
 from fedcouple.defence.pipeline import Pipeline
 from fedcouple.defence.rules.base import Mean
+from fedcouple.defence.screening.residuals import MOST_LAG
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.updates import Updates
 from fedcouple.runs.storage import pack, tree_of
@@ -28,7 +29,7 @@ from fedcouple.tasks.task import Examples
 COPY = "filter"  # its key in the attackers' memory
 STRENGTHS = 1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05
 STAND_INS, POOLED = 20, 20  # the honest clients that they imagine, and the attackers whose data those get
-REHEARSALS = 12  # imagined clean rounds, on which the copy calibrates
+REHEARSALS = MOST_LAG + 6  # imagined clean rounds, on which the copy calibrates
 
 
 def stand_in(pool: Examples, like: Examples, rng: np.random.Generator) -> Examples:
@@ -49,7 +50,7 @@ class Reply:
 
 class FilterCopy:
     def __init__(self, coalition: Coalition, options: Options) -> None:
-        config, self.rounds = coalition.config, 0
+        config, self.rounds = coalition.config, coalition.round - 1 - REHEARSALS
         self.layout, self.population = Layout(coalition.model), config.federation.clients
         # No choice of poison escapes the cap on participation, so the copy leaves it out.
         screen = Screen(false_alarm_rate=options.caution, bans=False, cap_participation=False)

@@ -9,7 +9,7 @@ from scipy.special import bdtrc
 
 WINDOWS = 7, 14, 30  # rounds: the short ones see a sudden rush, which a long fair past would hide
 UNEVEN = 4.5  # σ by which repeat visits must exceed those of uniform sampling before anyone is capped
-LEVEL, LONE_LEVEL = 0.02, 1e-6  # for one client's count, with and without that
+LEVEL, LONE_LEVEL = 0.05, 1e-6  # for one client's count, with and without that
 
 _Round = tuple[list[str], int]  # who took part, and how many could have
 

@@ -10,8 +10,8 @@ from fedcouple.coupling.robust import middle
 from fedcouple.defence.evidence import Evidence
 from fedcouple.defence.screening.cases import Case
 from fedcouple.defence.screening.policy import Ruling
-from fedcouple.defence.screening.signals.coupling import COUPLING, NOVELTY
-from fedcouple.defence.screening.signals.scores import Flip
+from fedcouple.defence.screening.signals.coupling import LayerScores
+from fedcouple.defence.screening.signals.scores import Flip, Scores
 from fedcouple.defence.verdicts import class_name
 
 BYSTANDER = 0.35  # a class whose balance moves less than this share of the largest move
@@ -40,12 +40,14 @@ class Deed:
         return f"pulls {'many classes' if self.many_sources else source} toward {target}"
 
 
-def deed_of(ruling: Ruling, group: Sequence[Case], evidence: Evidence, row: int, *, classifier: bool) -> Deed:
+def deed_of(
+    ruling: Ruling, group: Sequence[Case], scores: Scores, evidence: Evidence, row: int, *, classifier: bool
+) -> Deed:
     """Classes are named only where the outputs are known to be classes, or behave as only classes do."""
-    if ruling.hypothesis in (COUPLING, NOVELTY) and ruling.case.direction is not None:
+    if isinstance(scores, LayerScores) and ruling.case.direction is not None:
         strengths = np.linalg.norm(ruling.case.direction.reshape(len(evidence.layers), -1), axis=1)
         layers = tuple(compress(evidence.layers, strengths > BYSTANDER * strengths.max()))
-        return Deed(layers=layers, coupled=ruling.hypothesis == COUPLING)
+        return Deed(layers=layers, coupled=bool(scores.coupled[row]))
     if isinstance(ruling.hypothesis, str) or not (classifier or evidence.classifies):
         return Deed()
     balance = np.mean([case.direction for case in group if case.direction is not None], axis=0)

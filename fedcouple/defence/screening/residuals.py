@@ -7,8 +7,11 @@ import numpy as np
 
 from fedcouple.defence.evidence import TINY, Evidence
 
-LAG = 4  # rounds before an update may explain others. Accomplices who come within them are compared with it
+# The rounds before an update may explain others. Accomplices who come within them are compared with it, so
+# poison must grow more slowly than that to pass as usual. Early updates go out of date too fast to wait long.
+LEAST_LAG, MOST_LAG, LAG_SHARE = 4, 12, 1 / 3
 DOUBTED_LAG = 15  # rounds for which an update in doubt is still compared
+MOVES = 4  # rounds over which the model's own move is taken
 BACKGROUND, LEAST_BACKGROUND = 48, 10  # updates
 RIDGE = 1.0  # so that a single update, which may be poison, explains at most half of another
 OWN_RIDGE = 0.01
@@ -61,7 +64,7 @@ class Background:
         """None until there is a background."""
         self._age(number)
         clients, sketches = evidence.clients, _unit(evidence.layer_sketches)
-        self._models = [*self._models[1 - LAG :], evidence.model_layer_sketch]
+        self._models = [*self._models[1 - MOVES :], evidence.model_layer_sketch]
         known = np.array([client in self._own for client in clients])
         ready = len(self._updates) >= LEAST_BACKGROUND
         residuals, steps = self._regress(clients, sketches) if ready else (0 * sketches, sketches[:0])
@@ -115,9 +118,9 @@ class Background:
         self._recent += self._round
 
     def _age(self, number: int) -> None:
-        waiting = []
+        waiting, lag = [], min(max(int(LAG_SHARE * number), LEAST_LAG), MOST_LAG)
         for at, entry in enumerate(self._recent, start=-len(self._recent)):
-            if number - entry.number < (DOUBTED_LAG if entry.doubted else LAG) and at >= -REMEMBERED:
+            if number - entry.number < (DOUBTED_LAG if entry.doubted else lag) and at >= -REMEMBERED:
                 waiting.append(entry)
             elif not entry.doubted:
                 self._updates.append(entry.sketch)

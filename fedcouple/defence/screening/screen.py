@@ -17,7 +17,7 @@ from fedcouple.defence.screening.reasons import Deed, deed_of, reason_of
 from fedcouple.defence.screening.residuals import Background
 from fedcouple.defence.screening.signals import score_all
 from fedcouple.defence.screening.signals.coupling import COUPLING, LayerScores
-from fedcouple.defence.screening.signals.scores import Scores
+from fedcouple.defence.screening.signals.scores import Scores, signal_of
 from fedcouple.defence.screening.validation import Candidate, Losses, Validation
 from fedcouple.defence.verdicts import Outcome, Verdict
 
@@ -105,7 +105,8 @@ class Screen:
         for row, client in judged.items():
             if ruling := self._policy.rule(client, row, signals):
                 group = [*self._cases.groups[ruling.hypothesis].values()]
-                deed = deed_of(ruling, group, evidence, row, classifier=bool(self.class_names))
+                scores = signals[signal_of(ruling.hypothesis)]
+                deed = deed_of(ruling, group, scores, evidence, row, classifier=bool(self.class_names))
                 findings[client], renewed[row] = (ruling, deed), ruling.renews
                 verdicts[row] = self._verdict(client, ruling, deed)
             elif self.banned and calibration.ready and not calibration.known[row]:

@@ -12,7 +12,7 @@ from fedcouple.defence.screening.signals.unlearning import score_unlearning
 def score_all(evidence: Evidence, calibration: Calibration, residuals: Residuals | None) -> dict[str, Scores]:
     signals: list[Scores] = [score_unlearning(evidence, calibration)]
     if residuals:
-        signals += score_residuals(residuals, calibration)
+        signals.append(score_residuals(residuals, calibration))
     if evidence.classes:
         signals.append(score_flips(evidence, calibration, signals[0].suspicion))
     return {scores.name: scores for scores in signals}

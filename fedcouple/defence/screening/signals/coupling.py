@@ -1,6 +1,7 @@
 """What earlier updates do not explain, in any layer: whether clients share it, and how much of it there is.
 
-Accomplices are λ-Coupled in that residual. If they add noise or split the poison to hide it, it grows.
+Accomplices are λ-Coupled in that residual. If they add noise or split the poison to hide it, it grows. Both
+count toward one hypothesis, or attackers could halve the evidence by taking turns between the two.
 """
 
 from dataclasses import dataclass
@@ -12,35 +13,24 @@ from fedcouple.defence.screening.calibration import Calibration
 from fedcouple.defence.screening.residuals import Residuals
 from fedcouple.defence.screening.signals.scores import Scores
 
-COUPLING, NOVELTY = "coupling", "novelty"
+COUPLING = "coupling"
 ROUNDS = 6  # what is usual drifts as the background fills
 OWN_SHARE = 0.75  # how much of what a client usually shows beyond the others is expected of it again
 LEAST_SPREAD, LEAST_SIZE_SPREAD = 0.05, 0.1  # of Fisher's z of a cosine, and of the logarithm of a size
 SPREAD_PER_COUPLING = 0.25  # honest residuals that are often alike have few dimensions, and heavy tails
 SIZE_WEIGHT, MOST_PER_COUPLING = 0.7, 2.0
 SHARED = 3.0
+PLAINLY_COUPLED = 3.0  # the score from which an update is called coupled, however large its residual
 GAIN, NOVELTY_GAIN = 1.3, 1.3  # one honest update in a thousand then scores about 3
 
 
 @dataclass(frozen=True)
 class LayerScores(Scores):
-    by_layer: np.ndarray
+    by_layer: np.ndarray  # the coupling alone
+    coupled: np.ndarray  # by update: whether its residual is shared, or else only large
 
 
-def _scores(name: str, suspicion: np.ndarray, by_layer: np.ndarray, residuals: Residuals) -> LayerScores:
-    return LayerScores(
-        name,
-        suspicion[:, None],
-        proof=np.zeros((len(suspicion), 1)),  # sites whose data changed show all of this too
-        likeness=suspicion[:, None],
-        direction=(residuals.directions * np.maximum(by_layer, 0)[..., None]).reshape(len(suspicion), -1),
-        specific=False,
-        diffuse=np.zeros(len(suspicion), bool),
-        by_layer=by_layer,
-    )
-
-
-def score_residuals(residuals: Residuals, calibration: Calibration) -> tuple[LayerScores, LayerScores]:
+def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScores:
     known = residuals.known
 
     def standardised(name: str, values: np.ndarray, least: float, per_usual: float = 0) -> np.ndarray:
@@ -66,6 +56,17 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> tuple[Lay
     both = (coupling + SIZE_WEIGHT * size) / np.hypot(1, SIZE_WEIGHT)
     coupling = GAIN * np.minimum(both, MOST_PER_COUPLING * np.maximum(coupling, 0))
     novelty = NOVELTY_GAIN * (size.max(axis=1) + size.mean(axis=1)) / 2 / calibration.unrest[:, 0]
-    return _scores(COUPLING, coupling.max(axis=1), coupling, residuals), _scores(
-        NOVELTY, novelty, size, residuals
+    suspicion = np.maximum(coupling.max(axis=1), novelty)[:, None]
+    coupled = coupling.max(axis=1) >= np.minimum(novelty, PLAINLY_COUPLED)
+    strengths = np.where(coupled[:, None], coupling, size).clip(min=0)
+    return LayerScores(
+        COUPLING,
+        suspicion,
+        proof=np.zeros_like(suspicion),  # sites whose data changed show all of this too
+        likeness=suspicion,
+        direction=(residuals.directions * strengths[..., None]).reshape(len(known), -1),
+        specific=False,
+        diffuse=np.zeros(len(known), bool),
+        by_layer=coupling,
+        coupled=coupled,
     )
