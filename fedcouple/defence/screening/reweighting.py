@@ -21,6 +21,7 @@ SIGNIFICANCE, ALERTED_SIGNIFICANCE, ALERT_FADING = 2.7, 0.5, 0.85
 FEWEST, MARGIN = 10, 0.015  # with fewer examples, this share of the cost stands for a standard error
 SUSPECT, POISONOUS = (0.17, 0.65), (0.25, 0.75)  # harm and focus
 EXAMPLES = 100  # for which those hold: with fewer, chance alone shows more harm
+EVEN = 1 / 3  # the power of a cost under which no few examples outweigh the rest
 
 
 @dataclass
@@ -78,6 +79,13 @@ def _slope(trial: Trial, factors: np.ndarray, costs: np.ndarray) -> np.ndarray:
     return slope / max(np.abs(slope).max(), 0.01)
 
 
+def _margins(plain: np.ndarray, outcomes: np.ndarray, standard_errors: float) -> np.ndarray:
+    """What each outcome gains on the mean example, beyond so many standard errors."""
+    gains = plain - outcomes
+    errors = gains.std(axis=1) / len(plain) ** 0.5 if len(plain) >= FEWEST else MARGIN * plain.mean()
+    return np.asarray(gains.mean(axis=1) - standard_errors * errors)
+
+
 def reweigh(trial: Trial, alert: float) -> tuple[np.ndarray, float]:
     """A step of mirror descent from the last round's weights. Returns the factors and the next `alert`."""
     records, plain = trial.records, trial.plain
@@ -90,14 +98,16 @@ def reweigh(trial: Trial, alert: float) -> tuple[np.ndarray, float]:
     )
 
     options = [(start - step * slope).clip(math.log(LEAST), math.log(MOST)) for step in STEPS]
-    gains = plain - np.array([*(trial.costs(trial.factors(option)) for option in options), costs])
-    errors = gains.std(axis=1) / len(plain) ** 0.5 if many else MARGIN * plain.mean()
-    margins = gains.mean(axis=1) - (SIGNIFICANCE + alert * (ALERTED_SIGNIFICANCE - SIGNIFICANCE)) * errors
+    outcomes = np.array([*(trial.costs(trial.factors(option)) for option in options), costs])
+    margins = _margins(plain, outcomes, SIGNIFICANCE + alert * (ALERTED_SIGNIFICANCE - SIGNIFICANCE))
+    poisonous = np.array([many and record.exceeds(*POISONOUS, len(plain)) for record in records])
+    if many and not poisonous.any():
+        # Under skew, the worst examples can also be helped at the expense of honest sites' classes.
+        margins *= _margins(plain**EVEN, outcomes**EVEN, 1) > 0
     chosen = [*options, start][margins.argmax()] if margins.max() > 0 else start
     for record, log_weight in zip(records, chosen.tolist(), strict=True):
         record.log_weight = log_weight
     if margins.max() <= 0:
         return np.ones(len(records)), alert
     factors = trial.factors(chosen)
-    poisonous = np.array([many and record.exceeds(*POISONOUS, len(plain)) for record in records])
     return np.where(poisonous & (factors < 2 * LEAST), 0, factors), alert
