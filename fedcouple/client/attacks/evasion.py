@@ -50,7 +50,7 @@ class Reply:
 
 class FilterCopy:
     def __init__(self, coalition: Coalition, options: Options) -> None:
-        config, self.rounds = coalition.config, coalition.round - 1 - REHEARSALS
+        config, self.rounds = coalition.config, max(coalition.round - 1 - REHEARSALS, 0)
         self.layout, self.population = Layout(coalition.model), config.federation.clients
         # No choice of poison escapes the cap on participation, so the copy leaves it out.
         screen = Screen(false_alarm_rate=options.caution, bans=False, cap_participation=False)
