@@ -56,6 +56,13 @@ def test_harm_to_a_few_examples_is_kept_out_and_harm_to_all_is_only_bounded():
     assert review_rounds(moves)[0] == pytest.approx(1 / 8)
 
 
+def test_a_few_examples_are_not_helped_at_the_expense_of_all_the_rest():
+    moves = np.full((10, 100), 3.0)
+    moves[:, :30] = -3
+    moves[0] += np.where(np.arange(100) < 30, 2, -2)
+    assert review_rounds(moves).tolist() == [1] * 10
+
+
 def test_gains_by_chance_seldom_move_any_weight():
     assert np.mean([(review_rounds(honest_moves(seed), rounds=1) != 1).any() for seed in range(40)]) < 0.6
     assert min(review_rounds(honest_moves(seed)).min() for seed in range(10)) > 0
