@@ -3,7 +3,6 @@
 Evidence is in nats, as the logarithm of a likelihood ratio.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -47,16 +46,20 @@ class Case:
     evidence_inside: float = 0.0  # when the client was last in the model
     proof_inside: float = 0.0
 
-    def add(self, number: int, score: float, proof: float, *, excluded: bool) -> None:
-        """The model drifts from the data of a client that is kept out, so suspicion cannot grow then."""
+    def add(self, number: int, score: float, proof: float, *, presence: float) -> None:
+        """`presence` is the client's part in the model, from 0 to 1.
+
+        The model drifts from the data of a client that is kept out, so only that part of a rise counts.
+        """
         self.latest, self.score = number, score
-        self.evidence = _added(self.evidence, score)
-        self.proof = _added(self.proof, proof)
-        if excluded:
-            self.evidence = min(self.evidence, self.evidence_inside)
+        evidence, self.proof = _added(self.evidence, score), _added(self.proof, proof)
+        if presence < 1:
+            ceiling = self.evidence_inside + presence * (evidence - self.evidence_inside)
+            self.evidence = min(evidence, max(ceiling, self.evidence_inside, self.evidence))
             self.proof = min(self.proof, PROOF_WHILE_EXCLUDED * self.proof_inside)
         else:
-            self.evidence_inside, self.proof_inside = self.evidence, self.proof
+            self.evidence = self.evidence_inside = evidence
+            self.proof_inside = self.proof
 
 
 def joint(strengths: Iterable[float], population: int) -> float:
@@ -72,7 +75,7 @@ def joint(strengths: Iterable[float], population: int) -> float:
 class Cases:
     def __init__(self) -> None:
         self._cases: dict[str, dict[Hypothesis, Case]] = {}
-        self.excluded: set[str] = set()  # the clients whose latest update was kept out
+        self.excluded: dict[str, float] = {}  # the clients whose latest update lost weight, with its factor
         self.groups: dict[Hypothesis, dict[str, Case]] = {}
 
     def of(self, client: str) -> dict[Hypothesis, Case]:
@@ -100,7 +103,7 @@ class Cases:
             for hypothesis, clients in found.items():
                 for client, (score, proof) in clients.items():
                     case = self._cases.setdefault(client, {}).setdefault(hypothesis, Case(number))
-                    case.add(number, float(score), float(proof), excluded=client in self.excluded)
+                    case.add(number, float(score), float(proof), presence=self.excluded.get(client, 1))
         self._prune(number)
         self._regroup()
 
@@ -142,13 +145,15 @@ class Cases:
             for hypothesis, case in cases.items():
                 self.groups.setdefault(hypothesis, {})[client] = case
 
-    def note_exclusions(self, clients: Sequence[str], excluded: np.ndarray) -> None:
-        self.excluded.difference_update(clients)
-        self.excluded.update(itertools.compress(clients, excluded))
+    def note_exclusions(self, clients: Sequence[str], factors: np.ndarray, below: float) -> None:
+        for client, factor in zip(clients, factors.tolist(), strict=True):
+            self.excluded.pop(client, None)
+            if factor < below:
+                self.excluded[client] = factor
 
     def forget(self, client: str) -> None:
         self._cases.pop(client, None)
-        self.excluded.discard(client)
+        self.excluded.pop(client, None)
         for group in self.groups.values():
             group.pop(client, None)
 
@@ -156,10 +161,10 @@ class Cases:
         cases = [
             [client, h, dict(vars(case))] for client in self._cases for h, case in self.of(client).items()
         ]
-        return {"cases": cases, "excluded": sorted(self.excluded)}
+        return {"cases": cases, "excluded": list(self.excluded.items())}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._cases, self.excluded = {}, set(state["excluded"])
+        self._cases, self.excluded = {}, dict(state["excluded"])
         for client, hypothesis, case in state["cases"]:
             key = hypothesis if isinstance(hypothesis, str) else (hypothesis[0], hypothesis[1])
             self._cases.setdefault(client, {})[key] = Case(**case)

@@ -131,9 +131,7 @@ class Screen:
         if evidence.layers:
             coupling = signals.get(COUPLING)
             self._background.learn(renewed, coupling.by_layer if isinstance(coupling, LayerScores) else None)
-        self._cases.note_exclusions(
-            clients, factors < (EXCLUDED_AMONG_ALIKE if calibration.alike else EXCLUDED)
-        )
+        self._cases.note_exclusions(clients, factors, EXCLUDED_AMONG_ALIKE if calibration.alike else EXCLUDED)
         self.banned |= {v.client: v.reason for v in verdicts if v.outcome is Outcome.BANNED}
 
         for row in np.flatnonzero(fair < 1).tolist():

@@ -31,19 +31,19 @@ def test_a_crowd_that_reacts_faintly_is_no_group():
 @given(st.floats(3, 30), st.integers(1, 100))
 def test_a_lasting_difference_counts_at_most_twice(score, rounds):
     case = Case(since=1)
-    case.add(1, score, score, excluded=False)
+    case.add(1, score, score, presence=1)
     once = case.evidence
     for number in range(rounds):
-        case.add(number + 2, score, score, excluded=False)
+        case.add(number + 2, score, score, presence=1)
     assert once < case.evidence <= 2 * once + 1e-9
 
 
 @given(st.lists(st.floats(-5, 1000), min_size=1, max_size=20))
 def test_what_a_client_shows_while_kept_out_adds_no_suspicion_and_cannot_start_a_proof(later):
     case = Case(since=1)
-    case.add(1, score=5, proof=0, excluded=False)
+    case.add(1, score=5, proof=0, presence=1)
     before = case.evidence
     for number, score in enumerate(later, start=2):
-        case.add(number, score, score, excluded=True)
+        case.add(number, score, score, presence=0)
         assert case.evidence <= before
         assert case.proof == 0

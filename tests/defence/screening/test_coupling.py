@@ -84,6 +84,17 @@ def test_accomplices_who_never_share_a_round_are_found():
     assert [factors[number - 1, number % 3] for number in range(START + 2, START + 7)] == [0] * 5
 
 
+@pytest.mark.parametrize("rate", [0.035, 0.05, 0.08])
+def test_poison_that_grows_slowly_is_not_learned_and_its_probation_tightens(rate):
+    def growing(seat, number):
+        poison = rate * (number - 35) * noise("body.weight", 3)
+        return {"body.weight": noise("body.weight", 1, seat) / 2 + poison}
+
+    factors = play(CouplingFilter(seed=0), answering(growing, (0, 1, 2), start=36), last=55)
+    assert factors[-6:, :3].mean() < 0.25
+    assert (factors[:, 3:] == 1).all()
+
+
 def test_a_lone_attacker_is_bounded():
     factors = play(
         CouplingFilter(seed=0), answering(lambda *_: {"body.weight": 2 * noise("body.weight", 3)}, (0,))
