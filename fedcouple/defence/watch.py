@@ -13,9 +13,8 @@ from fedcouple.defence.evidence import SKETCH_WIDTH, TINY, Evidence
 
 WINDOW = 5  # rounds, as in the paper
 LEVEL = 0.006
-DISTINCT = (
-    0.9  # the variance that a cut must explain where clients have no past, since skew makes clusters too
-)
+# The variance that a cut must explain where clients have no past, since skew makes clusters too.
+DISTINCT = 0.9
 MEMORY, CLIENTS_REMEMBERED = 0.8, 200
 ROWS_CHECKED = 2
 

@@ -1,6 +1,7 @@
 import csv
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -110,6 +111,15 @@ def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out(seed):
     played = play(federation, CouplingFilter(seed=0), "clean", audited=True)
     assert played.kept_out > 0
     assert played.honest_banned == played.honest_accused == 0
+
+
+@pytest.mark.fashion
+@pytest.mark.skipif("FEDCOUPLE_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
+def test_a_site_whose_data_drifted_is_not_banned_on_the_echo_of_a_banned_flip():
+    images = partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
+    federation, strategy = Federation(10169, Kind.draw(10169), images), CouplingFilter(seed=0)
+    assert play(federation, strategy, "attacked").honest_banned == 0
+    assert len(strategy.banned) == len(federation.attackers)
 
 
 def test_a_language_model_is_left_alone():

@@ -16,6 +16,7 @@ from fedcouple.defence.screening.signals.scores import Hypothesis, Scores, signa
 OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
 GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 STRONG = 7.0  # what a client, or two of its group, must show before it is held at all
+ECHO = 0.75  # a flip echoes on other pairs of classes, with less than this share of its proof
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
 # Two clients' changes are alike from this cosine: in σ of chance, and at least.
@@ -127,9 +128,10 @@ class Policy:
             rulings, key=lambda r: (r.banned, r.proven, -r.factor, not r.renews, r.is_flip, r.excess)
         )
         if ruling.banned:
-            # It can never clear its unproven cases now, and they would lend weight to others' for good.
+            # It can never clear its other cases now, and they would lend weight to others' for good.
+            least = max(OWN_PROOF, ECHO * max(case.proof for case in cases.values()))
             for case in cases.values():
-                case.evidence *= case.proof >= OWN_PROOF
+                case.evidence *= case.proof >= least or case is ruling.case
         if ruling.proven:
             self._doubted.pop(client, None)
         else:
