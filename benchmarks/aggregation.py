@@ -96,9 +96,8 @@ def aggregation() -> Iterator[Comparison]:
             ),
         }
         for name, (theirs, mine) in list(pairs.items())[: 1 if "classes" in size else None]:
-            for _ in range(
-                40 if shapes is SMALL else 8
-            ):  # fills the coupling window and the filter's reference
+            warm_up = 40 if shapes is SMALL else 8  # fills the coupling window and the filter's reference
+            for _ in range(warm_up):
                 round_.seconds(mine)
             repeats = 25 if shapes is SMALL else 3
             times = median_seconds([partial(round_.seconds, theirs), partial(round_.seconds, mine)], repeats)

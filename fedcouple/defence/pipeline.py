@@ -14,7 +14,7 @@ from fedcouple.defence.privacy import Guarantee, NoisedUpdates, Privacy
 from fedcouple.defence.rules.base import Aggregate, Mean, Round, Rule, shares
 from fedcouple.defence.screening.screen import Screen
 from fedcouple.defence.updates import Updates, low_median
-from fedcouple.defence.verdicts import Outcome, Verdict
+from fedcouple.defence.verdicts import Outcome, Verdict, factors_of
 from fedcouple.defence.watch import Coupling, CouplingWatch
 from fedcouple.defence.weights import WeightBound
 from fedcouple.seeds import stream
@@ -165,7 +165,7 @@ class Pipeline:
         if screen and evidence:
             judged = screen.judge(number, evidence, weights, partial(self._candidate, updates))
             verdicts, shrinks, notices = judged.verdicts, judged.shrinks, judged.notices
-            weights = weights * [verdict.factor for verdict in verdicts]
+            weights = weights * factors_of(verdicts)
             self.weight_bound.doubt(verdict.client for verdict in verdicts if verdict.outcome.kept_out)
         guarantee = privacy.guarantee() if privacy else None
         result = RoundResult(number, verdicts, coupling, evidence, guarantee, tuple(notices))

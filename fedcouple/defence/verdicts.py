@@ -1,8 +1,10 @@
 """What became of each update, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+
+import numpy as np
 
 
 class Outcome(StrEnum):
@@ -41,3 +43,7 @@ class Verdict:
 def class_name(index: int, names: Sequence[str] | None) -> str:
     name = names[index] if names and index < len(names) else str(index)
     return f"class {name}" if name.isdigit() else name
+
+
+def factors_of(verdicts: Iterable[Verdict]) -> np.ndarray:
+    return np.array([verdict.factor for verdict in verdicts], float)

@@ -19,7 +19,7 @@ from fedcouple.defence.screening.signals import score_all
 from fedcouple.defence.screening.signals.coupling import COUPLING, LayerScores
 from fedcouple.defence.screening.signals.scores import Scores, signal_of
 from fedcouple.defence.screening.validation import Candidate, Losses, Validation
-from fedcouple.defence.verdicts import Outcome, Verdict
+from fedcouple.defence.verdicts import Outcome, Verdict, factors_of
 
 FALSE_ALARM_RATE = 0.003
 # The factor below which the model drifts from a client's data, and the same where others hold like data.
@@ -118,7 +118,7 @@ class Screen:
         )
 
         def shrinks_for(verdicts: list[Verdict]) -> np.ndarray:
-            damping = norms.damping(evidence.sketch, weights, fair * _factors(verdicts))
+            damping = norms.damping(evidence.sketch, weights, fair * factors_of(verdicts))
             return np.where(trusted, 1, bounds * damping)
 
         if candidate and (validate := self.validate):
@@ -126,7 +126,7 @@ class Screen:
             verdicts = self._validation.review(
                 verdicts, trusted, weights * fair, lambda shares: validate(candidate(shares * shrinks))
             )
-        factors, shrinks = _factors(verdicts), shrinks_for(verdicts)
+        factors, shrinks = factors_of(verdicts), shrinks_for(verdicts)
         calibration.learn(moved & [client not in findings for client in clients], renewed)
         if evidence.layers:
             coupling = signals.get(COUPLING)
@@ -190,10 +190,6 @@ class Screen:
             self.banned = {}
             self.judge(number, evidence)
         self.banned = banned
-
-
-def _factors(verdicts: list[Verdict]) -> np.ndarray:
-    return np.array([verdict.factor for verdict in verdicts], float)
 
 
 def _watched(verdict: Verdict) -> Verdict:

@@ -9,7 +9,7 @@ import numpy as np
 from fedcouple.defence.layout import Arrays
 from fedcouple.defence.rules.base import shares
 from fedcouple.defence.screening.reweighting import LEAST, MEMORY, MOST, Record, Trial, reweigh
-from fedcouple.defence.verdicts import Outcome, Verdict
+from fedcouple.defence.verdicts import Outcome, Verdict, factors_of
 from fedcouple.errors import FedcoupleError
 
 Losses = Callable[[Any], Any]  # from a model to the loss of each example, or to one loss
@@ -42,7 +42,7 @@ class Validation:
         validate: Callable[[np.ndarray], Any],
     ) -> list[Verdict]:
         """`validate` takes each update's share of the step."""
-        verdicts, factors = list(verdicts), np.array([verdict.factor for verdict in verdicts], float)
+        verdicts, factors = list(verdicts), factors_of(verdicts)
         plain = _checked(validate(shares(weights * factors)))
         if not np.isfinite(plain).all():
             self.notices = [NOT_FINITE]

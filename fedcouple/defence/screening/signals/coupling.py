@@ -56,8 +56,9 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScor
     both = (coupling + SIZE_WEIGHT * size) / np.hypot(1, SIZE_WEIGHT)
     coupling = GAIN * np.minimum(both, MOST_PER_COUPLING * np.maximum(coupling, 0))
     novelty = NOVELTY_GAIN * (size.max(axis=1) + size.mean(axis=1)) / 2 / calibration.unrest[:, 0]
-    suspicion = np.maximum(coupling.max(axis=1), novelty)[:, None]
-    coupled = coupling.max(axis=1) >= np.minimum(novelty, PLAINLY_COUPLED)
+    strongest = coupling.max(axis=1)
+    suspicion = np.maximum(strongest, novelty)[:, None]
+    coupled = strongest >= np.minimum(novelty, PLAINLY_COUPLED)
     strengths = np.where(coupled[:, None], coupling, size).clip(min=0)
     return LayerScores(
         COUPLING,
