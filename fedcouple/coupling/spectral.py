@@ -39,7 +39,8 @@ def _null(count: int) -> np.ndarray:
     return np.sort(_best_cuts(samples)[0])
 
 
-def _top_scores(points: np.ndarray) -> np.ndarray:
+def top_scores(points: np.ndarray) -> np.ndarray:
+    """Where each point lies along the top eigenvector, to any scale. Their mean is 0."""
     centred = points.astype(np.float64) - points.mean(axis=0, dtype=np.float64)
     wide = centred.shape[1] >= len(centred)
     gram = centred @ centred.T if wide else centred.T @ centred
@@ -55,7 +56,7 @@ def split(points: np.ndarray) -> Split:
     count = len(points)
     if count < MIN_UPDATES:
         return Split(explained=0.0, share=0.0, p_value=1.0)
-    (explained,), (below,) = _best_cuts(_top_scores(points)[None])
+    (explained,), (below,) = _best_cuts(top_scores(points)[None])
     as_extreme = NULL_SAMPLES - np.searchsorted(_null(count), explained)
     return Split(
         explained=float(explained),

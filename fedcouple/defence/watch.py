@@ -8,13 +8,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from fedcouple.coupling.robust import middle
-from fedcouple.coupling.spectral import Split, split
+from fedcouple.coupling.spectral import split, top_scores
 from fedcouple.defence.evidence import SKETCH_WIDTH, TINY, Evidence
 
 WINDOW = 5  # rounds, as in the paper
 LEVEL = 0.006
 # The variance that a cut must explain where clients have no past, since skew makes clusters too.
 DISTINCT = 0.9
+FAMILIAR = 0.8  # the correlation from which the clients' changes only repeat how they have always differed
 MEMORY, CLIENTS_REMEMBERED = 0.8, 200
 ROWS_CHECKED = 2
 
@@ -47,24 +48,39 @@ class CouplingWatch:
         self._add(evidence)
         clients = [client for entry in self._window for client in entry[0]]
         points, known = (np.concatenate([entry[part] for entry in self._window]) for part in (1, 2))
-        places = np.unique(clients, return_inverse=True)[1]
+        names, places = np.unique(clients, return_inverse=True)
         by_change = 2 * len(set(places[known])) > places.max()
-        points = _means(points[known == by_change], places[known == by_change])
+        points, places = points[known == by_change], places[known == by_change]
+        points = _means(points, places)
 
         rows = points[:, SKETCH_WIDTH:].reshape(len(points), *evidence.row_sketches.shape[1:])
         moved_most = np.argsort(-np.einsum("kcw,kcw->c", rows, rows))[:ROWS_CHECKED].tolist()
-        splits: dict[int | None, Split] = {row: split(rows[:, row]) for row in moved_most}
-        splits[None] = split(points[:, :SKETCH_WIDTH])
+        starts = {row: SKETCH_WIDTH + row * rows.shape[2] for row in moved_most}
+        parts = {row: slice(at, at + rows.shape[2]) for row, at in starts.items()} | {
+            None: slice(SKETCH_WIDTH)
+        }
+        splits = {row: split(points[:, part]) for row, part in parts.items()}
         row = max(splits, key=lambda row: (-splits[row].p_value, row is not None, splits[row].explained))
         p_value = min(1.0, splits[row].p_value * len(splits))
+        coupled = p_value <= LEVEL and (
+            self._is_new(names[places], points, parts[row]) if by_change else splits[row].explained > DISTINCT
+        )
         return Coupling(
-            coupled=bool(p_value <= LEVEL and (by_change or splits[row].explained > DISTINCT)),
+            coupled=bool(coupled),
             p_value=p_value,
             share=splits[row].share,
             explained=splits[row].explained,
             row=row,
             updates=len(clients),
         )
+
+    def _is_new(self, senders: np.ndarray, changes: np.ndarray, part: slice) -> bool:
+        """Sites that are alike also change alike. `changes` has a mean for each sender, in sorted order."""
+        clients, counts = np.unique(senders, return_counts=True)
+        pasts = np.array([self._past.get(client, 0 * changes[0]) for client in clients.tolist()])
+        before_the_window = pasts - (1 - MEMORY) * counts[:, None] * changes
+        now, before = (top_scores(points[:, part]) for points in (changes, before_the_window))
+        return bool(abs(now @ before) <= FAMILIAR * np.linalg.norm(now) * np.linalg.norm(before))
 
     def _add(self, evidence: Evidence) -> None:
         clients = evidence.clients

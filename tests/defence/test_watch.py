@@ -61,6 +61,13 @@ def test_two_kinds_of_site_that_have_always_differed_are_not_coupled():
     assert np.mean([check(watch, each).coupled for each in moves]) <= 0.05
 
 
+def test_two_kinds_of_site_that_each_keep_drifting_are_not_coupled():
+    rng, watch = np.random.default_rng(0), CouplingWatch()
+    moves = rng.normal(size=(20, 10, CLASSES, INPUTS))
+    moves[:, :3, 2] += 3 * DIRECTION[2] + np.arange(20)[:, None, None] * DIRECTION[3]
+    assert not any([check(watch, each).coupled for each in moves][WINDOW:])
+
+
 def test_old_rounds_leave_the_window():
     rng, watch = np.random.default_rng(0), CouplingWatch()
     moves = rng.normal(size=(WINDOW + 1, 10, CLASSES, INPUTS))
