@@ -6,7 +6,7 @@ from typing import Any
 
 from fedcouple.defence.pipeline import RoundResult
 from fedcouple.runs.folder import RunFolder
-from fedcouple.server.jobs import Job, frozen_checksum
+from fedcouple.server.jobs import Job
 from fedcouple.server.overseer import Overseer
 from fedcouple.server.quorum import Attendance, Quorum
 from fedcouple.strategies.coordinator import Coordinator
@@ -19,7 +19,8 @@ class DeployedClients:
     def __init__(
         self, job: Job, attendance: Callable[[], Attendance], operator: Overseer, say: Callable[[str], None]
     ) -> None:
-        resumed = bool(job.done or RunFolder(job.out).numbers_of("checkpoints"))
+        folder = RunFolder(job.out)
+        resumed = bool(job.done or folder.numbers_of("checkpoints"))
         self._quorum = Quorum(attendance, say, job.config.federation.per_round, resumed)
         self._operator, self._excluded = operator, job.config.federation.exclude
         self._ready: dict[str, int] = {}
@@ -28,7 +29,7 @@ class DeployedClients:
             "training": job.config.training.model_dump_json(by_alias=True, exclude_none=True),
             "schema": schema.to_json(),
         }
-        if frozen := frozen_checksum(job.config):  # they do not travel, so each site checks its own
+        if frozen := folder.about.get("frozen"):  # they do not travel, so each site checks its own
             self._instruction["frozen"] = json.dumps(frozen)
 
     def before_round(self, coordinator: Coordinator) -> None:

@@ -56,7 +56,7 @@ def fingerprint(task: Task) -> str:
     return digest.hexdigest()
 
 
-def frozen_checksum(config: Config) -> tuple[float, float] | None:
+def _frozen_checksum(config: Config) -> tuple[float, float] | None:
     """Of the parameters that neither travel nor are saved. The built-in models have none."""
     if config.model.name == "default":
         return None
@@ -94,7 +94,7 @@ def prepare(
 ) -> Job:
     """Make the run folder, or check that the one at `out` can go on under these settings."""
     check_start(resume, origin, origin_round)
-    frozen = frozen_checksum(config)
+    frozen = _frozen_checksum(config)
     if resume:
         folder = RunFolder(out)
         _check_kind(folder, simulated)
