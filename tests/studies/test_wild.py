@@ -105,12 +105,23 @@ def test_other_problems_are_left_alone_and_protected(problem):
     assert row["recall_lost"] < max(row["undefended"] / 2, 0.03)
 
 
-@pytest.mark.parametrize("seed", [9013, 9087], ids=["own settings", "joined late"])
-def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out(seed):
-    federation = Federation(seed, Kind.draw(seed), digits)
+def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out():
+    federation = Federation(9013, Kind.draw(9013), digits)
     played = play(federation, CouplingFilter(seed=0), "clean", audited=True)
     assert played.kept_out > 0
     assert played.honest_banned == played.honest_accused == 0
+
+
+def test_a_group_is_not_banned_on_what_it_shows_only_while_kept_out():
+    played = play(Federation(10174, Kind.draw(10174), digits), CouplingFilter(seed=0), "attacked")
+    assert played.kept_out > 0
+    assert played.honest_banned == 0
+
+
+@pytest.mark.parametrize("seed", [267, 219, 9087])  # a new class under weight decay; as the rate falls, twice
+def test_sites_that_join_late_stay_in(seed):
+    played = play(Federation(seed, Kind.draw(seed), digits), CouplingFilter(seed=0), "clean", audited=True)
+    assert played.kept_out == played.honest_banned == played.honest_accused == 0
 
 
 @pytest.mark.fashion

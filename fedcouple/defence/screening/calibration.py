@@ -13,7 +13,7 @@ from fedcouple.defence.evidence import TINY, Evidence
 
 MEMORY = 0.65  # the weight of a client's earlier updates against its latest
 ROUNDS, SEATS = 11, 10  # shared means follow this many rounds, and more where rounds have fewer seats
-MIN_SAMPLES = 10
+MIN_SAMPLES, FEW_ROUNDS = 10, 2
 WINSOR = 3.0  # no update widens a spread by more than one that lies this many spreads out
 POOLING = 0.3  # the part of a column's variance that is taken from the other columns
 PEERS, PEER_POOLING = 48, 0.85  # the latest clients are the peers
@@ -42,7 +42,8 @@ class Calibration:
         self.agreement: float | None = None  # how alike the peers are: the median cosine of the first updates
         self.alike: list[str] = []  # the senders of those updates, if they agreed well
 
-    def begin(self, evidence: Evidence) -> None:
+    def begin(self, number: int, evidence: Evidence) -> None:
+        self._number = number
         self._clients = clients = evidence.clients
         if self._estimated and not evidence.estimated:
             self._relocate(evidence)
@@ -88,6 +89,15 @@ class Calibration:
         self._own[name] = MEMORY * before + (1 - MEMORY) * values
         return before
 
+    def lasting(self, name: str, values: np.ndarray) -> np.ndarray:
+        """As `past`, but over about half of the client's stay, so that coming often rewrites it no sooner."""
+        now = np.full((len(values), 1), self._number, np.float32)
+        first, latest = self._recall("first round", now), self._recall("latest round", now)
+        before = self._recall(name, values)
+        rate = np.clip(2 * (now - latest) / np.maximum(now - first, 1), 0, 1 - MEMORY)
+        self._own |= {"first round": first, "latest round": now, name: before + rate * (values - before)}
+        return before
+
     def _recall(self, name: str, values: np.ndarray) -> np.ndarray:
         return np.array([past.get(name, row) for past, row in zip(self._pasts, values, strict=True)])
 
@@ -106,8 +116,10 @@ class Calibration:
         """How far clients usually stray from their own past, by column. Infinite until that is known."""
         variance = self.mean(name, changes)
         spread = np.sqrt((1 - POOLING) * variance + POOLING * variance.mean()) + 1e-6
-        if self._count(name) < MIN_SAMPLES:
+        if (count := self._count(name)) < MIN_SAMPLES:
             spread[:] = np.inf
+        else:  # a round's updates stray together, so a few rounds understate it, however many seats they have
+            spread *= math.hypot(1, FEW_ROUNDS * min(len(changes) / count, 1))
         self.mean(
             name,
             np.minimum(np.abs(changes), WINSOR * spread) ** 2,
@@ -133,7 +145,7 @@ class Calibration:
     def calm(self, changes: np.ndarray) -> float:
         """What nearly all of the round's clients show: a change of regime, such as a new learning rate."""
         ordered = np.sort(changes[self.known], axis=None)
-        if len(ordered) < 3:
+        if len(ordered) < 2:
             return 0.0
         return float(min(max(0, ordered[len(ordered) // 5]), ordered[-1 - len(ordered) // 5]))
 
@@ -144,7 +156,8 @@ class Calibration:
         """
         logs = np.log(norms + TINY)[:, None]
         gain = logs - self.past(name, logs)
-        return np.exp(logs - np.clip(gain - self.calm(gain), -2, 2) / 2)
+        gain = np.where(self.known[:, None], gain - self.calm(gain), 0)  # a newcomer knew no earlier regime
+        return np.exp(logs - gain.clip(-2, 2) / 2)
 
     def learn(self, usual: np.ndarray, renewed: np.ndarray) -> None:
         """`usual` marks the updates that calibrate everyone; `renewed`, those that join their own past."""

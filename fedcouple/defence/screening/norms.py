@@ -37,4 +37,4 @@ def damping(sketches: np.ndarray, weights: np.ndarray, factors: np.ndarray) -> f
     mean = parts @ sketches
     chance = parts**2 @ ((sketches - mean) ** 2).sum(axis=1) + TINY * (parts.max() == 1)
     noise = min(STANDARD_ERRORS**2 * chance / ((1 - parts @ parts) * (mean @ mean) + TINY), 1)
-    return float(1 - noise * (1 - kept / QUORUM))
+    return float(1 - noise * (1 - (kept / QUORUM) ** 2))

@@ -18,10 +18,11 @@ class Participation:
     def __init__(self) -> None:
         self._rounds: deque[_Round] = deque(maxlen=max(WINDOWS))
 
-    def factors(self, clients: Sequence[str], population: int) -> np.ndarray:
+    def factors(self, clients: Sequence[str], population: int, lone_level: float = LONE_LEVEL) -> np.ndarray:
         """Count this round. A client seen more than chance explains gets the weight of its fair share."""
         self._rounds.append((list(clients), max(population, len(clients))))
-        return np.min([_factors(clients, list(self._rounds)[-window:]) for window in WINDOWS], axis=0)
+        rounds = list(self._rounds)
+        return np.min([_factors(clients, rounds[-window:], lone_level) for window in WINDOWS], axis=0)
 
     def state(self) -> dict[str, Any]:
         return {"rounds": list(self._rounds)}
@@ -30,7 +31,7 @@ class Participation:
         self._rounds.extend(state["rounds"])
 
 
-def _factors(clients: Sequence[str], rounds: Sequence[_Round]) -> np.ndarray:
+def _factors(clients: Sequence[str], rounds: Sequence[_Round], lone_level: float) -> np.ndarray:
     if all(len(present) == size for present, size in rounds):
         return np.ones(len(clients))
     seen = Counter(client for present, _ in rounds for client in present)
@@ -40,5 +41,5 @@ def _factors(clients: Sequence[str], rounds: Sequence[_Round]) -> np.ndarray:
     # Sampling is uneven if pairs of rounds share more clients than they would by chance.
     expected = max(size for _, size in rounds) * (rates.sum() ** 2 - rates @ rates) / 2
     repeats = sum(count * (count - 1) for count in seen.values()) / 2
-    level = LEVEL if repeats - expected > UNEVEN * (1 - rates.mean()) * expected**0.5 else LONE_LEVEL
+    level = LEVEL if repeats - expected > UNEVEN * (1 - rates.mean()) * expected**0.5 else lone_level
     return np.where(bdtrc(counts - 1, len(rounds), min(rates.mean(), 1.0)) < level, rates.sum() / counts, 1.0)

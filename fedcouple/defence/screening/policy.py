@@ -63,6 +63,7 @@ class Ruling:
 @dataclass(frozen=True)
 class _Group:
     members: dict[str, Case]  # the strongest first
+    witnesses: dict[str, Case]  # the members that show proof of it
     threshold: float
     brake: float  # the part of the threshold that other alarms add
     judged: int  # the clients seen since its first case was opened
@@ -101,7 +102,8 @@ class Policy:
                 brake = min(BRAKE * len(self._doubted.keys() - cases.keys()), MAX_BRAKE)
                 threshold = math.log(signals[signal_of(hypothesis)].searched / self._rate) - ALLOWANCE + brake
                 judged = self._seen_since(min(case.since for case in members.values()))
-                self._groups[hypothesis] = _Group(members, threshold, brake, judged)
+                witnesses = {c: case for c, case in members.items() if case.proof > OWN_PROOF}
+                self._groups[hypothesis] = _Group(members, witnesses, threshold, brake, judged)
         unanimous = [g.judged for g in self._groups.values() if g.unanimous]
         self._unanimous = bool(unanimous)
         self._data_changed = max(unanimous, default=0) >= min(self._enrolled, ENOUGH_CLIENTS)
@@ -156,6 +158,7 @@ class Policy:
 
         if case.direction is None:
             case.direction = scores.direction[row] / (np.linalg.norm(scores.direction[row]) + TINY)
+            case.changed = bool(scores.changed[row])
         case.holds, case.diffuse = holds, diffuse and not case.firm
         explained = self._unanimous or (diffuse and isinstance(hypothesis, tuple))
         proven = not explained and self._proven(client, group, specific=scores.specific)
@@ -182,18 +185,17 @@ class Policy:
         )
 
     def _proven(self, client: str, group: _Group, *, specific: bool) -> bool:
-        leading = islice(group.members.items(), WITNESSES)
-        witnesses = {name: other for name, other in leading if name != client and other.proof > OWN_PROOF}
-        if (case := group.members[client]).proof < OWN_PROOF or not witnesses:
+        if client not in group.witnesses or len(group.witnesses) < (2 if specific else 3):
             return False
-        if len(pair := {client: case, **witnesses}) == 2:
-            # Two sites that are unlike the rest may be the only ones to hold some examples. Keeping them out
-            # then makes proof, so they must have shown it while they were in.
-            shown = all(name in self._alike or own.proof_inside > OWN_PROOF for name, own in pair.items())
-            if not (specific and shown):
-                return False
-        support = joint((witness.proof for witness in witnesses.values()), self.population)
-        return case.proof + support >= group.threshold + group.brake + PROOF_MARGIN
+        leading = dict(islice(group.witnesses.items(), WITNESSES))
+        # Sites that are unlike the rest may be the only ones to hold some examples. Keeping them out then
+        # makes proof, so two must have shown it while they were in, or still hold data that was alike.
+        least = OWN_PROOF if len(leading) == 2 else STRONG
+        alike = {name for name, case in leading.items() if not case.changed and name in self._alike}
+        if sum(name in alike or case.proof_inside > least for name, case in leading.items()) < 2:
+            return False
+        support = joint((case.proof for name, case in leading.items() if name != client), self.population)
+        return group.members[client].proof + support >= group.threshold + group.brake + PROOF_MARGIN
 
     def forget(self, client: str) -> None:
         self._doubted.pop(client, None)

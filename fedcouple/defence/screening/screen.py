@@ -11,7 +11,7 @@ from fedcouple.defence.options import Fraction, checked
 from fedcouple.defence.screening import norms
 from fedcouple.defence.screening.calibration import Calibration
 from fedcouple.defence.screening.cases import Cases
-from fedcouple.defence.screening.participation import Participation
+from fedcouple.defence.screening.participation import LONE_LEVEL, Participation
 from fedcouple.defence.screening.policy import Policy, Ruling
 from fedcouple.defence.screening.reasons import Deed, deed_of, reason_of
 from fedcouple.defence.screening.residuals import Background
@@ -94,7 +94,7 @@ class Screen:
         trusted = np.array([client in self.trusted for client in clients])
         judged = {r: c for r, c in enumerate(clients) if moved[r] and not trusted[r] and c not in self.banned}
 
-        calibration.begin(evidence)
+        calibration.begin(number, evidence)
         enrolled = evidence.population + len(self.banned)
         self._policy.begin(number, clients, enrolled, calibration.alike)
         residuals = self._background.measure(number, evidence) if evidence.layers else None
@@ -113,9 +113,10 @@ class Screen:
                 verdicts[row] = verdicts[row].weighed(NEWCOMER, "is new, and could be a banned client")
 
         bounds = np.where(trusted, 1, norms.shrinks(evidence.norms, weights, calibration))
-        fair = np.where(
-            trusted | (not self._caps), 1, self._participation.factors(clients, evidence.population)
-        )
+        # Once an attack is proven, a client that comes unusually often is likelier to be part of it.
+        level = self._rate if self.banned else LONE_LEVEL
+        fair = self._participation.factors(clients, evidence.population, level)
+        fair = np.where(trusted | (not self._caps), 1, fair)
 
         def shrinks_for(verdicts: list[Verdict]) -> np.ndarray:
             damping = norms.damping(evidence.sketch, weights, fair * factors_of(verdicts))

@@ -84,7 +84,7 @@ def test_accomplices_who_never_share_a_round_are_found():
     assert [factors[number - 1, number % 3] for number in range(START + 2, START + 7)] == [0] * 5
 
 
-@pytest.mark.parametrize("rate", [0.035, 0.05, 0.08])
+@pytest.mark.parametrize("rate", [0.027, 0.05, 0.08])
 def test_poison_that_grows_slowly_is_not_learned_and_its_probation_tightens(rate):
     def growing(seat, number):
         poison = rate * (number - 35) * noise("body.weight", 3)
@@ -121,5 +121,5 @@ def test_the_secret_and_the_background_outlast_a_restart(tmp_path):
 def test_the_few_that_are_left_make_a_full_step_only_where_they_agree():
     scattered, weights = np.eye(10), np.ones(10)
     assert damping(scattered, weights, [1] * 7 + [0] * 3) == 1
-    assert damping(scattered, weights, [1] * 2 + [0] * 8) == pytest.approx(0.2 / 0.7)
+    assert damping(scattered, weights, [1] * 2 + [0] * 8) == pytest.approx((0.2 / 0.7) ** 2)
     assert damping(np.ones((10, 10)), weights, [1] * 2 + [0] * 8) == 1

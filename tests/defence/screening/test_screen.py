@@ -1,9 +1,12 @@
 """The filter on synthetic updates, whose truth is known by construction."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fedcouple.defence.screening.participation import Participation
+from fedcouple.defence.screening.screen import Screen
 from fedcouple.report.audit import audit
 from fedcouple.runs.folder import RunFolder
 from fedcouple.runs.storage import pack
@@ -63,6 +66,18 @@ def test_flippers_are_named_and_banned_whatever_the_number_of_classes(classes):
     kept_out = [verdict for verdict in verdicts if verdict.outcome.kept_out]
     assert {verdict.flip for verdict in kept_out if verdict.client in strategy.banned} == {(classes - 1, 0)}
     assert sum(verdict.client not in strategy.banned for verdict in kept_out) <= 2
+
+
+@pytest.mark.parametrize(("sources", "banned"), [([1], 3), (range(9), 0)], ids=["one class", "all classes"])
+def test_sites_that_always_differed_are_banned_only_if_one_class_pays_for_the_other(sources, banned):
+    def favour(update, model):
+        flip(1, 9)(update, model)
+        update["out.bias"][[1, 9]] += [0.2, 0.2]
+        update["out.bias"][sources] -= 0.4 / len(sources)
+
+    model, strategy = linear_model(10), CouplingFilter()
+    play(strategy, model, answering(model, favour, attackers=(0, 1, 2), start=1), 14)
+    assert len(strategy.banned) == banned
 
 
 def test_a_majority_is_dropped_but_not_banned_and_that_is_said_once(caplog):
@@ -244,6 +259,17 @@ def test_the_cap_sees_an_excess_that_only_the_longest_window_shows():
         clients = ["often" if number % 3 == 2 else f"first-{number}", f"second-{number}"]
         factors = participation.factors(clients, population=100)
     assert factors.tolist() == pytest.approx([0.6 / 10, 1])
+
+
+@pytest.mark.parametrize(("banned", "factor"), [({}, 1), ({"other": "a flip"}, 0.7 / 4)])
+def test_the_cap_needs_less_evidence_once_somebody_is_banned(banned, factor):
+    model, source, screen = linear_model(10), CouplingFilter(), Screen()
+    screen.banned = banned
+    for number in range(1, 8):
+        play_round(source, model, answering(model), number, nodes=4)
+        clients = ["often" if number % 2 else f"once-{number}", *(f"{number}-{seat}" for seat in range(3))]
+        judged = screen.judge(number, replace(source.last_round.evidence, clients=clients, population=40))
+    assert judged.verdicts[0].factor == pytest.approx(factor)  # by chance, 4 rounds of 7 come 0.27% of times
 
 
 def test_the_cap_gives_an_ever_present_client_its_fair_share():

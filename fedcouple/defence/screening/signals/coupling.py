@@ -36,7 +36,7 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScor
     def standardised(name: str, values: np.ndarray, least: float, per_usual: float = 0) -> np.ndarray:
         usual = calibration.mean(name, values, ROUNDS, among=known)
         valid = known & usual.any()
-        own = calibration.past(f"{name} excess", (values - usual) * valid[:, None])
+        own = calibration.lasting(f"{name} excess", (values - usual) * valid[:, None])
         changes = values - usual - OWN_SHARE * np.maximum(own, 0) * calibration.has(f"{name} excess")[:, None]
         spread = calibration.spread(f"{name} spread", changes, among=valid)
         scores = changes / np.sqrt(spread**2 + least**2 + (per_usual * usual) ** 2)
@@ -68,6 +68,7 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScor
         direction=(residuals.directions * strengths[..., None]).reshape(len(known), -1),
         specific=False,
         diffuse=np.zeros(len(known), bool),
+        changed=known,
         by_layer=coupling,
         coupled=coupled,
     )

@@ -18,6 +18,7 @@ SUSPICION_PER_PULL, PROOF_PER_PULL, PROOF_PER_SHIFT = 8.0, 1.5, 4.0
 TAUGHT, WIDELY_HELD = 0.04, 0.4  # the shares of all updates, and of the clients, that have raised a class
 SPECIFIC_FROM = 6  # classes: with fewer, too few pairs are left to compare a flip's with
 CHANCE = 3.0  # what an honest update reaches on some pair of ten classes
+EXCHANGED = 1 / 3  # the part of its target's gain that a flip's source must lose
 CORROBORATION = 0.4
 
 
@@ -115,6 +116,12 @@ def _shared(scores: np.ndarray) -> np.ndarray:
     return np.sort(scores, axis=0)[len(scores) // 5].clip(0, CHANCE)
 
 
+def _raised(rise: np.ndarray) -> np.ndarray:
+    """The classes that each update shows examples of. Weight decay raises an absent class in all alike."""
+    decay = middle(rise).clip(min=0) if len(rise) > 2 else 0
+    return np.asarray(rise - decay > 0.05 * np.abs(rise).max(axis=1, keepdims=True))
+
+
 def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.ndarray) -> FlipScores:
     """`unlearning` is each update's score on all layers, which corroborates a flip."""
     pairs = Pairs(evidence)
@@ -131,7 +138,7 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
     suspicion, proof = suspicion / scale, proof / scale
 
     # The first sites to hold a class take its examples from another class, and the others push back.
-    raised = evidence.rise > 0.05 * np.abs(evidence.rise).max(axis=1, keepdims=True)
+    raised = _raised(evidence.rise)
     taught = pairs.both(calibration.mean("raised", raised.astype("f"), math.inf) >= TAUGHT)
     widely_held = pairs.both(calibration.ever("holds", raised) > WIDELY_HELD)
 
@@ -144,7 +151,10 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
         # Differences between sites have far heavier tails than a site's own changes, the more so under skew.
         apart = np.minimum(apart, (1 + 1.6 * (calibration.agreement or 0)) * np.sqrt(apart))
         changed = changed & ((suspicion - excess).max(axis=1) >= apart.max(axis=1))
-        suspicion, proof = np.maximum(suspicion - excess, apart), np.maximum(proof - excess, apart)
+        # A site that is rich in a class which the model hardly knows takes from all others, not from one.
+        sources, targets = pairs.directed(peers.balance)
+        suspicion = np.maximum(suspicion - excess, apart)
+        proof = np.maximum(proof - excess, apart * (-sources > EXCHANGED * targets))
     return FlipScores(
         FLIPS,
         suspicion * taught,
@@ -153,6 +163,7 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
         np.where(changed[:, None], own.balance, peers.balance),
         specific,
         diffuse,
+        changed,
         pairs,
         peers.shifts,
     )

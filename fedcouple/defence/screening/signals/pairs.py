@@ -46,9 +46,14 @@ class Pairs:
             by_class = np.take_along_axis(np.atleast_2d(by_class), self._shortlist, axis=1)
         return by_class[..., self._first], by_class[..., self._second]
 
+    def directed(self, by_class: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By flip: the values of the source and of the target."""
+        one, other = self.ends(by_class)
+        return np.concatenate([one, other], axis=-1), np.concatenate([other, one], axis=-1)
+
     def both(self, by_class: np.ndarray) -> np.ndarray:
         """By flip: whether a flag holds for the source and for the target."""
-        return np.tile(np.logical_and(*self.ends(by_class)), 2)
+        return np.logical_and(*self.directed(by_class))
 
     def gap(self, by_class: np.ndarray) -> np.ndarray:
         one, other = self.ends(by_class)
