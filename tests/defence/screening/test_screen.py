@@ -226,11 +226,11 @@ def test_negated_updates_are_kept_out():
     assert [verdict.outcome.kept_out for verdict in strategy.verdicts] == [True] * 2 + [False] * 10
 
 
-@pytest.mark.parametrize("factor", [0.1, 10])
-def test_a_new_learning_rate_is_no_attack(factor):
+@pytest.mark.parametrize(("factor", "nodes"), [(0.1, 12), (10, 12), (0.1, 2)])
+def test_a_new_learning_rate_is_no_attack(factor, nodes):
     model = linear_model(10)
     answer = answering(model, size=lambda number: 0.01 * (factor if number > 8 else 1))
-    assert {verdict.outcome for verdict in play(CouplingFilter(), model, answer, 16)} == {Outcome.ACCEPTED}
+    assert {v.outcome for v in play(CouplingFilter(), model, answer, 16, nodes)} == {Outcome.ACCEPTED}
 
 
 def test_a_boosted_update_is_bounded_in_the_first_round():
