@@ -1,4 +1,4 @@
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # PyPI's torch brings several gigabytes of CUDA with it.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

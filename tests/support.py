@@ -40,6 +40,8 @@ class LocalGrid(Grid):
 
     def push_messages(self, messages):
         pushed = {str(next(self._ids)): message for message in messages}
+        for id_, message in pushed.items():
+            message.metadata.__dict__["_message_id"] = id_
         self._pending.update(pushed)
         self.sent += pushed.values()
         return list(pushed)

@@ -140,7 +140,7 @@ def server(
             _serve_task(str(source), overrides or [], deployment)
 
 
-def _serve_task(source: str, overrides: list[str], deployment: "Deployment") -> None:
+def _serve_task(source: str, overrides: list[str], deployment: Deployment) -> None:
     from fedcouple.cli.progress import Follower, console, print_outcome, print_start
     from fedcouple.launch.server import prepare_job, serve
     from fedcouple.runs.folder import RunFolder
@@ -155,7 +155,7 @@ def _serve_task(source: str, overrides: list[str], deployment: "Deployment") -> 
     print_outcome(job.out)
 
 
-def _serve_app(folder: Path, run_config: list[str], deployment: "Deployment") -> None:
+def _serve_app(folder: Path, run_config: list[str], deployment: Deployment) -> None:
     from fedcouple.launch.flower_app import FlowerApp
     from fedcouple.launch.own_app import serve_app
     from fedcouple.runs.folder import RunFolder
@@ -213,7 +213,7 @@ def client(
 
     address, credentials = Address.parse(server), ClientCredentials(folder)
 
-    def load_task() -> "ClientApp":
+    def load_task() -> ClientApp:
         from fedcouple.client.deployed import site_app
 
         return site_app(config, credentials.index, partition, malicious, typer.echo)

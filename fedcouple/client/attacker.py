@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Attacker:
-    def __init__(self, client: "LocalClient") -> None:
+    def __init__(self, client: LocalClient) -> None:
         self.client = client
         self.attack = build_attack(client.config, client.schema)
         self._options = options_of(client.config.attack)

@@ -75,7 +75,7 @@ class CohortClient(LocalClient):
 
 
 def _are_equal(one: Examples, other: Examples) -> bool:
-    return one is other or all(map(np.array_equal, vars(one).values(), vars(other).values()))
+    return one is other or all(map(np.array_equal, vars(one).values(), vars(other).values(), strict=True))
 
 
 def _has_stackable_recipe(config: Config) -> bool:

@@ -31,7 +31,7 @@ class Verdict:
     score: float | None = None  # the strength of this update's evidence, as a standard score
     factor: float = 1.0  # what the screen multiplies its number of examples by, unless it is kept out
 
-    def weighed(self, factor: float, reason: str) -> "Verdict":
+    def weighed(self, factor: float, reason: str) -> Verdict:
         """With one more reason for less weight. A factor of 0 drops the update."""
         if self.outcome.kept_out:
             return self

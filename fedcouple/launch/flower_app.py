@@ -4,7 +4,6 @@ import re
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from flwr.app.user_config import UserConfig
 from flwr.cli.utils import validate_project_name
@@ -15,7 +14,6 @@ from flwr.supercore.object_ref import load_app
 
 from fedcouple.errors import FedcoupleError
 
-Component = TypeVar("Component")
 # Flower passes over whatever is not a pair, so a typing error would go unnoticed.
 PAIRS = re.compile(r"""\s*(?:[^\s=]+=(?:'[^']*'|"[^"]*"|\S+)(?:\s+|$))*+""")
 
@@ -60,7 +58,7 @@ class FlowerApp:
     def client_app(self) -> ClientApp:
         return self._load("clientapp", ClientApp)
 
-    def _load(self, component: str, kind: type[Component]) -> Component:
+    def _load[Component](self, component: str, kind: type[Component]) -> Component:
         reference = self.components[component]
         try:
             app = load_app(reference, FedcoupleError, self.folder)

@@ -48,7 +48,7 @@ class Simulator:
     def __init__(self, engine: Child, orders: Path) -> None:
         self._engine, self._orders = engine, orders
 
-    def run(self, jobs: "Sequence[Job]", on_progress: Callable[[], None] = lambda: None) -> None:
+    def run(self, jobs: Sequence[Job], on_progress: Callable[[], None] = lambda: None) -> None:
         """Returns when each job's folder says that it completed or failed."""
         from fedcouple.runs.folder import RunFolder
         from fedcouple.runs.storage import write_atomically

@@ -33,7 +33,7 @@ def _import_apps() -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)  # the command reads the run folders instead
 
 
-def _cohort(job: "Job") -> int:
+def _cohort(job: Job) -> int:
     from fedcouple.client.app import batching
     from fedcouple.server.clients import client_settings
 
@@ -54,7 +54,7 @@ def survey(outs: list[Path]) -> tuple[dict[Path, Path | None], bool]:
     return {out: origin if origin in origins else None for out, origin in origins.items()}, are_light
 
 
-def answer(messages: "list[Message]") -> "list[Message]":
+def answer(messages: list[Message]) -> list[Message]:
     load()
     from fedcouple.client import app
 
@@ -75,7 +75,7 @@ def play(out: Path, origin_failure: str | None = None) -> str | None:
         return run_after(job, grid, origin_failure)
 
 
-def serve(outs: list[Path], deliver: "Deliver", workers: int) -> None:
+def serve(outs: list[Path], deliver: Deliver, workers: int) -> None:
     """Runs the jobs' ServerApps in this process, as many at once as keep `workers` busy."""
     load()
     from fedcouple.server.app import run_jobs

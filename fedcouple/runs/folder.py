@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import tomli_w
@@ -24,7 +24,6 @@ FORMAT = 1
 _ROUND_NAME = re.compile("[0-9]{6}|[1-9][0-9]{6,}")
 
 Line = dict[str, Any]
-Stored = TypeVar("Stored")
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class RunFolder:
         files = (self.path / kind).glob("*.safetensors")
         return sorted(int(file.stem) for file in files if _ROUND_NAME.fullmatch(file.stem))
 
-    def _read(self, kind: str, number: int, shape: Callable[..., Stored]) -> Stored:
+    def _read[Stored](self, kind: str, number: int, shape: Callable[..., Stored]) -> Stored:
         try:
             return shape(**unpack(self.file_of(kind, number)))
         except TypeError as error:

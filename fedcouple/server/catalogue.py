@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from pydantic import ValidationError
 
@@ -56,7 +56,6 @@ _REQUIRED_FOR_PRIVACY = {
     "Or give strategy.target-epsilon",
     "clipping_norm": "S, the largest norm of an update; choose one near that of your clients' updates",
 }
-Stage = TypeVar("Stage")
 
 
 def is_private(strategy: Strategy) -> bool:
@@ -73,7 +72,7 @@ def build_strategy(config: Config, task: Task | None, **options: Unpack[Options]
     def take(*keys: str) -> dict[str, Any]:
         return {key: given.pop(key) for key in keys if key in given}
 
-    def build(kind: Callable[..., Stage], arguments: dict[str, Any]) -> Stage | None:
+    def build[Stage](kind: Callable[..., Stage], arguments: dict[str, Any]) -> Stage | None:
         try:
             return kind(**arguments)
         except ValidationError as error:

@@ -32,13 +32,13 @@ class DirectGrid(StandaloneGrid):
             self._pending |= {id_: (message, replies, at) for at, (message, id_) in enumerate(members)}
         return [id_ for _, id_ in pushed]
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
         arrived = []
-        for id_ in message_ids:
+        for id_ in list(self._pending) if reply_to_message_ids is None else reply_to_message_ids:
             if id_ in self._pending and self._pending[id_][1].done():
                 message, replies, at = self._pending.pop(id_)
                 if error := replies.exception():
-                    arrived.append(Message(Error(ErrorCode.CLIENT_APP_CRASHED, str(error)), reply_to=message))
+                    arrived.append(Message(Error(ErrorCode.UNKNOWN, str(error)), reply_to=message))
                 else:
                     arrived.append(replies.result()[at])
         return arrived

@@ -56,7 +56,7 @@ class _OnTrustedSet:
             self.schema, self.examples = task.schema, trusted_set(config, task, count, path)
 
     @cached_property
-    def _network(self) -> "nn.Module":
+    def _network(self) -> nn.Module:
         from fedcouple.server.evaluation import initial_model
 
         return initial_model(self.config, self.schema)

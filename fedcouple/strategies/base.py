@@ -21,7 +21,7 @@ from fedcouple.strategies.coordinator import (
     Coordinator,
     Passed,
 )
-from fedcouple.strategies.exchange import guarded
+from fedcouple.strategies.exchange import LoopGrid
 from fedcouple.strategies.hooks import bypass_in_replay, surround
 from fedcouple.strategies.intake import Submission
 from fedcouple.strategies.messages import model_key, submission_of
@@ -139,6 +139,7 @@ class DefendedStrategy(Coordinated, FedAvg):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        should_stop: Callable[[int, Result], bool] | None = None,
     ) -> Result:
         """Flower's own loop, with its grids guarded against replies that would end the run."""
         coordinator = self.coordinator
@@ -153,15 +154,19 @@ class DefendedStrategy(Coordinated, FedAvg):
             coordinator.record()
             return metrics
 
+        def stop(number: int, result: Result) -> bool:
+            return bool(should_stop and not coordinator.is_replaying and should_stop(number, result))
+
         loop: Callable[..., Result] = super().start
         if self._wrapped and not is_flowers(self._wrapped.strategy.start):
             loop = partial(self._wrapped.start, self)
         evaluation = evaluate if coordinator.records else evaluate_fn
+        arguments = initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluation
+        # Somebody else's loop may know no `should_stop`.
+        stopping = {"should_stop": stop} if should_stop else {}
         self._within_start = True
         try:
-            result = loop(
-                guarded(grid), initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluation
-            )
+            result = loop(LoopGrid(grid, timeout), *arguments, **stopping)
         finally:
             self._within_start = False
             coordinator.record()

@@ -80,7 +80,7 @@ def decode(name: str, data: bytes) -> np.ndarray:
         values = np.frombuffer(data, dtype, -1, stream.tell()).astype(dtype.newbyteorder("="), copy=False)
         if sent == expected:
             return values.reshape(shape, order="F" if fortran_order else "C")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise MalformedError(
         f"array {name[:80]!r} has shape {shape!s:.60} and {sent} bytes, not {expected!s:.20}"

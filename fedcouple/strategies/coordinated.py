@@ -1,17 +1,15 @@
 """What a strategy shows of its rounds, on either of Flower's APIs."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from fedcouple.defence.layout import Arrays
 from fedcouple.defence.pipeline import Pipeline, RoundResult
 from fedcouple.defence.verdicts import Verdict
 from fedcouple.strategies.coordinator import Coordinator
 
-Value = TypeVar("Value")
 
-
-class _view(Generic[Value]):
+class _view[Value]:
     """A property that gives way to a subclass's own attribute. Many have a `self.model`."""
 
     def __init__(self, read: Callable[[Any], Value]) -> None:

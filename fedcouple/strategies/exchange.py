@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-TTL_MARGIN = 30.0  # seconds: Flower deletes a reply when its instruction expires, even one that came in time
 FASTEST_POLL, SLOWEST_POLL, SWEEP_INTERVAL = 0.005, 0.05, 1.0
-UNKNOWN_ERROR = 0  # Flower's code
 
 
 class ForwardingGrid(Grid):
@@ -38,8 +37,8 @@ class ForwardingGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self.inner.push_messages(messages)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self.inner.pull_messages(message_ids)
+    def pull_messages(self, *args: Any, **kwargs: Any) -> Iterable[Message]:
+        return self.inner.pull_messages(*args, **kwargs)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -47,38 +46,59 @@ class ForwardingGrid(Grid):
         return self.inner.send_and_receive(messages, timeout=timeout)
 
 
-def guarded(grid: Grid) -> Grid:
-    """Flower's own grids are guarded. Another may do its work in `send_and_receive`, and is left alone."""
-    kinds = [kind for kind in type(grid).__mro__ if kind is not Grid]
-    return GuardedGrid(grid) if any(kind.__module__.startswith("flwr.") for kind in kinds) else grid
+class LoopGrid(ForwardingGrid):
+    """For Flower's loop, which pushes a round's instructions and then polls once a second, unguarded.
+
+    Here the push makes the whole exchange, and gives the ids of the instructions that were answered.
+    """
+
+    def __init__(self, grid: Grid, timeout: float) -> None:
+        kinds = [kind for kind in type(grid).__mro__ if kind is not Grid]
+        is_flowers = any(kind.__module__.startswith("flwr.") for kind in kinds)
+        super().__init__(GuardedGrid(grid) if is_flowers else grid)  # another has its own `send_and_receive`
+        self._timeout, self._replies = timeout, dict[str, Message]()
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        instructions = list(messages)
+        for instruction in instructions:
+            instruction.metadata.__dict__["_message_id"] = secrets.token_hex(16)  # as Flower's grids do
+        replies = self.inner.send_and_receive(instructions, timeout=self._timeout)
+        answered = {reply.metadata.reply_to_message_id: reply for reply in replies}
+        self._replies |= answered
+        return list(answered)
+
+    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
+        wanted = list(self._replies if reply_to_message_ids is None else reply_to_message_ids)
+        return [self._replies.pop(id_) for id_ in wanted if id_ in self._replies]
 
 
 class GuardedGrid(ForwardingGrid):
     """A grid whose `send_and_receive` gives each instruction at most one reply, from the node it went to.
 
-    Flower does not tie a reply to its signer, so each instruction carries a nonce as its group id,
-    which every reply copies. Flower also loses a whole batch of replies when one cannot be inflated,
-    so they are pulled one by one.
+    Flower lets any node answer any instruction, so each carries a nonce as its group id, which every
+    reply copies. Flower also loses a whole batch of replies when one cannot be inflated, so they are
+    pulled one by one.
     """
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        instructions, nonces = {}, {}
+        instructions, sent = {}, {}
         for instruction in messages:
             node_id, content = self.address(instruction)
             nonce = f"{instruction.metadata.group_id}#{secrets.token_hex(16)}"
-            ttl = None if timeout is None else timeout + TTL_MARGIN
-            sent = Message(content, node_id, instruction.metadata.message_type, ttl=ttl, group_id=nonce)
-            for id_ in filter(None, self.inner.push_messages([sent])):
-                instructions[id_], nonces[id_] = instruction, nonce
-        answers = self._collect(nonces, float("inf") if timeout is None else timeout)
+            message = Message(
+                content, node_id, instruction.metadata.message_type, ttl=timeout, group_id=nonce
+            )
+            for id_ in filter(None, self.inner.push_messages([message])):
+                instructions[id_], sent[id_] = instruction, message.metadata
+        answers = self._collect(sent, float("inf") if timeout is None else timeout)
         return [
             Message(answers[id_], reply_to=asked) for id_, asked in instructions.items() if id_ in answers
         ]
 
-    def _collect(self, nonces: dict[str, str], timeout: float) -> dict[str, RecordDict | Error]:
+    def _collect(self, sent: dict[str, Metadata], timeout: float) -> dict[str, RecordDict | Error]:
         """Asks often for the first missing reply, which is cheap, and now and then for all of them.
 
-        So a node that hangs does not leave the others' replies to expire.
+        Flower sends no error for a node that has left, so such a sweep also looks who is still there.
         """
         answers: dict[str, RecordDict | Error] = {}
         swept, pause = time.monotonic(), SLOWEST_POLL
@@ -86,16 +106,19 @@ class GuardedGrid(ForwardingGrid):
         while True:
             now = time.monotonic()
             sweep = now >= min(swept + SWEEP_INTERVAL, deadline)
-            for id_ in [id_ for id_ in nonces if id_ not in answers]:
+            present = set(self.inner.get_node_ids() if sweep else ())
+            for id_ in [id_ for id_ in sent if id_ not in answers]:
                 asked_at = time.monotonic()
-                if (answer := self._pull(id_, nonces[id_])) is not None:
+                if (answer := self._pull(id_, sent[id_].group_id)) is not None:
                     answers[id_] = answer
                     continue
                 # A grid in memory can be asked more often than one over HTTP.
                 pause = min(pause, max(FASTEST_POLL, 20 * (time.monotonic() - asked_at)))
                 if not sweep:
                     break
-            if len(answers) == len(nonces) or now >= deadline:
+                if sent[id_].dst_node_id not in present:
+                    answers[id_] = Error(ErrorCode.NODE_UNAVAILABLE, "the client has disconnected")
+            if len(answers) == len(sent) or now >= deadline:
                 return answers
             if sweep:
                 swept = time.monotonic()
@@ -109,11 +132,13 @@ class GuardedGrid(ForwardingGrid):
         try:
             reply = next(iter(self.inner.pull_messages([message_id])), None)
         except Exception as error:
-            return Error(UNKNOWN_ERROR, f"Flower could not read the reply: {type(error).__name__}: {error}")
+            return Error(
+                ErrorCode.UNKNOWN, f"Flower could not read the reply: {type(error).__name__}: {error}"
+            )
         if reply is None:
             return None
         if reply.has_error():
             return reply.error
         if reply.metadata.group_id != nonce:
-            return Error(UNKNOWN_ERROR, "the reply does not carry its instruction's nonce")
+            return Error(ErrorCode.UNKNOWN, "the reply does not carry its instruction's nonce")
         return reply.content

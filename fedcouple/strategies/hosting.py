@@ -12,17 +12,17 @@ if TYPE_CHECKING:
 
 
 class Host(Protocol):
-    coordinator: "Coordinator | None"  # of the strategy that it has adopted
+    coordinator: Coordinator | None  # of the strategy that it has adopted
 
     def propose(self, run_folder: Path) -> None:
         """A strategy has been made with this folder."""
 
-    def adopt(self, coordinator: "Coordinator") -> Path | None:
+    def adopt(self, coordinator: Coordinator) -> Path | None:
         """The folder to record in, for the first strategy that starts."""
 
     def name(self, node_id: str) -> str | None: ...
 
-    def before_round(self, coordinator: "Coordinator") -> None: ...
+    def before_round(self, coordinator: Coordinator) -> None: ...
 
     def after_round(self, result: RoundResult) -> dict[str, Any]:
         """What to add to the round's line."""
@@ -45,7 +45,7 @@ def current_host() -> Host | None:
     return _hosts[-1] if _hosts else None
 
 
-def host_of(coordinator: "Coordinator") -> Host | None:
+def host_of(coordinator: Coordinator) -> Host | None:
     host = current_host()
     return host if host and host.coordinator is coordinator else None
 

@@ -32,7 +32,7 @@ class Submission:
     structural: bool = False  # the problem lies in how the reply is built, not in an accident or its values
     weight: float = 0.0  # the claim as bounded, once the reply has passed
 
-    def refuse(self, problem: str, *, structural: bool = False) -> "Submission":
+    def refuse(self, problem: str, *, structural: bool = False) -> Submission:
         if not self.problem:
             self.problem, self.structural = problem, structural
         return self

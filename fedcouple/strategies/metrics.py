@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from fedcouple.defence.pipeline import RoundResult
 from fedcouple.defence.verdicts import Outcome
@@ -17,7 +17,6 @@ ABSURD_METRIC = 1e30
 SCALAR, TEXT = -1, -2
 
 Report = Mapping[str, Any]
-Figures = TypeVar("Figures")
 
 
 def _length(value: Any) -> int:
@@ -91,7 +90,7 @@ def conformed(reports: Sequence[Report]) -> list[dict[str, Any]]:
     return filled
 
 
-def call_as_sent(
+def call_as_sent[Figures](
     function: Callable[[Sequence[Submission]], Figures], submissions: Sequence[Submission]
 ) -> Figures:
     """Calls the app's own function. If it fails, once more without the replies unlike the others."""

@@ -21,7 +21,7 @@ from fedcouple.runs.writer import RunWriter, claim, mark
 ACCURACY_NAMES = ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "test_acc", "acc")
 
 # A strategy is never told that it has been given up, so a later one in the process takes its folder over.
-_writing: WeakValueDictionary[Path, "Recording"] = WeakValueDictionary()
+_writing: WeakValueDictionary[Path, Recording] = WeakValueDictionary()
 
 
 def _score(value: Any) -> float | None:

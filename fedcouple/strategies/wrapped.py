@@ -58,12 +58,12 @@ class Wrapped:
         """Whether a hook is Flower's own throughout. Those raise unless all replies are built alike."""
         return all(is_flowers(getattr(type(layer), name)) for layer in self.layers)
 
-    def start(self, outer: Strategy, *arguments: Any) -> Result:
+    def start(self, outer: Strategy, *arguments: Any, **options: Any) -> Result:
         """Its own loop, which calls the hooks of `outer`."""
         self._own_hooks = {name: getattr(self.strategy, name) for name in HOOKS}
         try:
             with replaced(self.strategy, {name: getattr(outer, name) for name in HOOKS}):
-                return self.strategy.start(*arguments)
+                return self.strategy.start(*arguments, **options)
         finally:
             self._own_hooks = {}
 

@@ -58,7 +58,7 @@ class Measured:
     last_rounds: int
     window_rounds: int
     since: int  # rounds up to here ran under another strategy
-    reference: "Measured | None" = None
+    reference: Measured | None = None
 
     @cached_property
     def lines(self) -> list[Line]:

@@ -33,7 +33,7 @@ _MAY_NAME_CODE = (".name", ".aggregator", ".optimizer", ".loss", ".metrics", ".t
 class Branch:
     config: Config
     evaluated: int | None  # how many of a stretch's last rounds are evaluated; None for all
-    fork: "tuple[Branch, int] | None" = None
+    fork: tuple[Branch, int] | None = None
 
     @cached_property
     def key(self) -> str:

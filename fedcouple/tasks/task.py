@@ -31,7 +31,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Examples":
+    def take(self, rows: np.ndarray | Sequence[int] | slice) -> Examples:
         return Examples(np.asarray(self.inputs[rows]), np.asarray(self.labels[rows]))
 
     def strata(self) -> np.ndarray:

@@ -118,7 +118,7 @@ def _forward_leftover(model: nn.Module, example: torch.Tensor, target: torch.Ten
         return None
     try:
         outputs = model(example)
-    except (ValueError, IndexError):  # BatchNorm on images that have shrunk to one pixel, or `squeeze()`
+    except ValueError, IndexError:  # BatchNorm on images that have shrunk to one pixel, or `squeeze()`
         return None
     return (
         outputs if outputs.shape[:1] == (1,) and (outputs.ndim == 2 or target.is_floating_point()) else None

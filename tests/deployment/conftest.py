@@ -18,6 +18,6 @@ def network(tmp_path):
         try:
             network.open()
             subprocess.run([*network.on("server"), "true"], check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             pytest.skip("network namespaces need root and iproute2")
         yield network

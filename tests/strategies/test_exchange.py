@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 from flwr.app import Message, RecordDict
 from flwr.superlink.grid import InMemoryGrid
 
@@ -37,21 +35,25 @@ def test_a_silent_node_does_not_cost_the_later_ones_their_replies():
     assert [reply.metadata.src_node_id for reply in replies] == [FIRST_NODE + 1, FIRST_NODE + 2]
 
 
-def test_replies_are_fetched_before_they_expire_while_one_node_hangs(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    clock.monotonic = lambda: clock.now
-    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr("fedcouple.strategies.exchange.time", clock)
+def test_a_node_that_has_left_is_not_waited_for(named):
+    def answer(instruction):
+        if seat_of(instruction) != 2:
+            return honest(instruction)
+        grid.node_ids = [node for node in grid.node_ids if node != FIRST_NODE + 2]
+        return None
 
-    class Slow(LocalGrid):
-        def pull_messages(self, message_ids):
-            if (asked := self._pending[message_ids[0]]) is self.sent[0]:
-                return []
-            clock.sleep(1.0)  # the download
-            return [reply_to(asked)] if clock.now < asked.metadata.ttl else []
+    grid, strategy = FlowersGrid(answer), named(fraction_evaluate=0.0)
+    strategy.start(grid, record_of(small_model()), num_rounds=1, timeout=3600)
+    [rejection] = [verdict for verdict in strategy.verdicts if verdict.outcome is Outcome.REJECTED]
+    assert rejection.client == str(FIRST_NODE + 2)
+    assert "disconnected" in rejection.reason
 
-    instructions = [Message(RecordDict(), FIRST_NODE + seat, "train") for seat in range(50)]
-    assert len(GuardedGrid(Slow()).send_and_receive(instructions, timeout=60)) == 49
+
+def test_a_run_stops_early_when_asked_to(named):
+    result = named().start(
+        FlowersGrid(honest), record_of(small_model()), num_rounds=5, should_stop=lambda number, _: number == 2
+    )
+    assert sorted(result.train_metrics_clientapp) == [1, 2]
 
 
 def test_a_reply_counts_for_the_node_that_was_asked_whatever_it_says():

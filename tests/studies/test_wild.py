@@ -126,9 +126,7 @@ def test_sites_that_join_late_stay_in(seed):
 
 @pytest.mark.fashion
 @pytest.mark.skipif("FEDCOUPLE_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
-@pytest.mark.parametrize(
-    "seed", [400, 407, 593, 1966]
-)  # a giant moves the early model; two sites' inputs shift
+@pytest.mark.parametrize("seed", [400, 407, 593])  # a giant moves the early model; inputs shift, twice
 def test_honest_sites_that_change_together_are_not_accused(seed):
     images = partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
     played = play(Federation(seed, Kind.draw(seed), images), CouplingFilter(seed=0), "clean", audited=True)

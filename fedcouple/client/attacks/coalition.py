@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from torch import nn
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 SAMPLE = 10  # attackers whose honest updates stand for those of all clients
 FEWEST = 4  # a smaller coalition makes up the number by resampling its examples
-Shared = TypeVar("Shared")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Coalition:
 
     def __init__(
         self,
-        client: "LocalClient",
+        client: LocalClient,
         model: Arrays,
         number: int,
         training: Training,
@@ -106,7 +105,7 @@ class Coalition:
     def head(self) -> Head | None:
         return find_head(Layout(self.model))
 
-    def as_member(self, index: int) -> "Coalition":
+    def as_member(self, index: int) -> Coalition:
         """The round as an accomplice sees it, with its `examples` and its `honest` update."""
         client = self.client
         if index != self.index:
@@ -116,7 +115,7 @@ class Coalition:
         view._results = self._results
         return view
 
-    def shared(self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
+    def shared[Shared](self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
         """Computes once a round in each worker what is the same for every attacker. Do not change it."""
         if key not in self._results:
             self._results[key] = compute()

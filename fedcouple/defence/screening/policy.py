@@ -16,7 +16,6 @@ from fedcouple.defence.screening.signals.scores import Hypothesis, Scores, signa
 OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
 GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 STRONG = 7.0  # what a client, or two of its group, must show before it is held at all
-PAIR_PROOF = 12.0  # what each of only two must show: the same new inputs at two sites can pass OWN_PROOF
 ECHO = 0.75  # a flip echoes on other pairs of classes, with less than this share of its proof
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
@@ -191,7 +190,7 @@ class Policy:
         leading = dict(islice(group.witnesses.items(), WITNESSES))
         # Sites that are unlike the rest may be the only ones to hold some examples. Keeping them out then
         # makes proof, so two must have shown it while they were in, or still hold data that was alike.
-        least = PAIR_PROOF if len(leading) == 2 else STRONG
+        least = OWN_PROOF if len(leading) == 2 else STRONG
         alike = {name for name, case in leading.items() if not case.changed and name in self._alike}
         if sum(name in alike or case.proof_inside > least for name, case in leading.items()) < 2:
             return False

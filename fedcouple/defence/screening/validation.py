@@ -79,7 +79,7 @@ class Validation:
             plain=(plain - floor) ** POWER,
         )
         changes, self._alert = reweigh(trial, self._alert)
-        return list(map(_reweighed, verdicts, changes.tolist()))
+        return list(map(_reweighed, verdicts, changes.tolist(), strict=True))
 
     def _to_try(self, verdicts: list[Verdict], trusted: np.ndarray) -> list[int]:
         """Those in doubt, then those that have done harm, then those that have waited longest."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE, Status
 from flwr.proto import fab_pb2, fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     request: Request
 
 
-Answer: TypeAlias = Proto | Response
+type Answer = Proto | Response
 
 
 async def _activate(call: Call) -> Answer:
@@ -165,7 +165,7 @@ async def _read_message(request: Request, endpoint: Endpoint, member: Member) ->
                 if (room := room - len(piece)) < 0:
                     raise HTTPException(413, "the request is too large")
         return endpoint.request_type.FromString(b"".join(pieces))
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise HTTPException(503, "the request was cut off") from None
     except DecodeError:
         raise HTTPException(400, "the request cannot be decoded") from None

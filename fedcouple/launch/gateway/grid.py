@@ -81,10 +81,11 @@ class GatewayGrid(StandaloneGrid):
             ids.append(instruction.id)
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
         self._gateway.require_running()
         with self._lock:
-            done = [id_ for id_ in message_ids if id_ in self._awaited and self._awaited[id_].reply.done()]
+            wanted = self._awaited if reply_to_message_ids is None else reply_to_message_ids
+            done = [id_ for id_ in wanted if id_ in self._awaited and self._awaited[id_].reply.done()]
             replies = [self._awaited.pop(id_).reply.result() for id_ in dict.fromkeys(done)]
         return [self._unless_banned(reply) for reply in replies]
 

@@ -38,7 +38,7 @@ class Signature:
                 value=b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER], validate=True),
                 signed_at=datetime.fromisoformat(headers[TIMESTAMP_HEADER]).timestamp(),
             )
-        except (KeyError, ValueError, OverflowError):
+        except KeyError, ValueError, OverflowError:
             raise HTTPException(401, "the request is not signed") from None
 
     @property

@@ -22,7 +22,7 @@ from fedcouple.runs.storage import share
 def _user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
+    except KeyError, OSError:  # a container's user may have no name
         return ""
 
 

@@ -44,7 +44,7 @@ class Kind:
     start: int  # the attack's first round
 
     @classmethod
-    def draw(cls, seed: int) -> "Kind":
+    def draw(cls, seed: int) -> Kind:
         rng = stream(seed, "kind")
 
         def pick(*options: Any) -> Any:
