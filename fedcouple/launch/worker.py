@@ -54,7 +54,7 @@ def survey(outs: list[Path]) -> tuple[dict[Path, Path | None], bool]:
     return {out: origin if origin in origins else None for out, origin in origins.items()}, are_light
 
 
-def answer(messages: list[Message]) -> list[Message]:
+def answer(messages: "list[Message]") -> "list[Message]":  # noqa: UP037, since Ray evaluates them
     load()
     from fedcouple.client import app
 

@@ -8,6 +8,7 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 from fedcouple.server.standalone import FIRST_NODE, StandaloneGrid
+from fedcouple.strategies.exchange import Ids, wanted
 
 Deliver = Callable[[list[Message]], Future[list[Message]]]
 
@@ -32,10 +33,10 @@ class DirectGrid(StandaloneGrid):
             self._pending |= {id_: (message, replies, at) for at, (message, id_) in enumerate(members)}
         return [id_ for _, id_ in pushed]
 
-    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
+    def pull_messages(self, reply_to_message_ids: Ids = None, *, message_ids: Ids = None) -> list[Message]:
         arrived = []
-        for id_ in list(self._pending) if reply_to_message_ids is None else reply_to_message_ids:
-            if id_ in self._pending and self._pending[id_][1].done():
+        for id_ in wanted(self._pending, reply_to_message_ids, message_ids):
+            if self._pending[id_][1].done():
                 message, replies, at = self._pending.pop(id_)
                 if error := replies.exception():
                     arrived.append(Message(Error(ErrorCode.UNKNOWN, str(error)), reply_to=message))

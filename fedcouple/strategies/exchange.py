@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from flwr.app import Error, Message, Metadata, RecordDict
@@ -10,6 +10,14 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 FASTEST_POLL, SLOWEST_POLL, SWEEP_INTERVAL = 0.005, 0.05, 1.0
+
+type Ids = Iterable[str] | None
+
+
+def wanted(known: Collection[str], *filters: Ids) -> list[str]:
+    """What a pull asks for: Flower has two names for its filter, and none means all."""
+    asked = next((ids for ids in filters if ids is not None), known)
+    return [id_ for id_ in dict.fromkeys(asked) if id_ in known]
 
 
 class ForwardingGrid(Grid):
@@ -67,9 +75,8 @@ class LoopGrid(ForwardingGrid):
         self._replies |= answered
         return list(answered)
 
-    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
-        wanted = list(self._replies if reply_to_message_ids is None else reply_to_message_ids)
-        return [self._replies.pop(id_) for id_ in wanted if id_ in self._replies]
+    def pull_messages(self, reply_to_message_ids: Ids = None, *, message_ids: Ids = None) -> list[Message]:
+        return [self._replies.pop(id_) for id_ in wanted(self._replies, reply_to_message_ids, message_ids)]
 
 
 class GuardedGrid(ForwardingGrid):

@@ -17,7 +17,8 @@ Sampler = Callable[[int, Sequence[str], int], Sequence[str]]
 
 def uniform(seed: int | None, number: int, clients: Sequence[str], seats: int) -> list[str]:
     """With its seed bound, a Sampler."""
-    return [clients[i] for i in stream(seed, "seats", number).choice(len(clients), seats, replace=False)]
+    drawn = stream(seed, "seats", number).choice(len(clients), seats, replace=False)
+    return [clients[i] for i in drawn.tolist()]
 
 
 class Directory:

@@ -103,7 +103,7 @@ def _categories(cells: Cells, as_spelled: bool) -> tuple[str, ...]:
     texts = cells.texts[commonest].tolist()
     if not as_spelled:
         advice = "add the column to data.categories"
-        classes.check_spelling(texts, lambda at: cells.place_of(commonest[at]), advice)
+        classes.check_spelling(texts, lambda at: cells.place_of(int(commonest[at])), advice)
     return classes.ordered(texts)
 
 

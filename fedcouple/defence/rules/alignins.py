@@ -20,7 +20,7 @@ ROUNDING = 1e-6  # scores this close to their median are equal to it
 
 def sign_agreement(rows: np.ndarray, share: float) -> np.ndarray:
     """The share of each row's largest values that have the sign of most rows."""
-    majority = np.sign(sum(np.sign(row) for row in rows))
+    majority = np.asarray(np.sign(sum(np.sign(row) for row in rows)))
     count = max(int(share * rows.shape[1]), 1)
     largest = (np.argpartition(np.abs(row), -count)[-count:] for row in rows)
     return np.array(

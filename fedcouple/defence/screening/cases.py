@@ -42,7 +42,6 @@ class Case:
     holds: int = 0  # updates that were kept out or on probation
     firm: bool = False  # its updates are kept out for as long as the evidence lasts
     diffuse: bool = False  # the change that it began with was all over
-    changed: bool = False  # it began with a change, and not as a lasting difference from its peers
     direction: np.ndarray | None = None  # of the change at the first hold
     evidence_inside: float = 0.0  # when the client was last in the model
     proof_inside: float = 0.0

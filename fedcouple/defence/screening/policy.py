@@ -158,10 +158,9 @@ class Policy:
 
         if case.direction is None:
             case.direction = scores.direction[row] / (np.linalg.norm(scores.direction[row]) + TINY)
-            case.changed = bool(scores.changed[row])
         case.holds, case.diffuse = holds, diffuse and not case.firm
         explained = self._unanimous or (diffuse and isinstance(hypothesis, tuple))
-        proven = not explained and self._proven(client, group, specific=scores.specific)
+        proven = not explained and self._proven(client, hypothesis, specific=scores.specific)
         allies = joint((o.evidence for o in others if _coupled(hypothesis, case, o)), self.population)
         concerted = allies > OWN_EVIDENCE and case.evidence + allies > group.threshold + GROUP_MARGIN
         # Many faint scores add up as well where honest clients merely fall into two kinds.
@@ -184,14 +183,15 @@ class Policy:
             renews=not held and holds > (DIFFUSE_PATIENCE if diffuse else PATIENCE),
         )
 
-    def _proven(self, client: str, group: _Group, *, specific: bool) -> bool:
+    def _proven(self, client: str, hypothesis: Hypothesis, *, specific: bool) -> bool:
+        group = self._groups[hypothesis]
         if client not in group.witnesses or len(group.witnesses) < (2 if specific else 3):
             return False
         leading = dict(islice(group.witnesses.items(), WITNESSES))
         # Sites that are unlike the rest may be the only ones to hold some examples. Keeping them out then
-        # makes proof, so two must have shown it while they were in, or still hold data that was alike.
+        # makes proof, so two must have shown it while they were in, or be like the rest but for the flip.
         least = OWN_PROOF if len(leading) == 2 else STRONG
-        alike = {name for name, case in leading.items() if not case.changed and name in self._alike}
+        alike = {name for name in self._alike if name in leading and _confined(hypothesis, leading[name])}
         if sum(name in alike or case.proof_inside > least for name, case in leading.items()) < 2:
             return False
         support = joint((case.proof for name, case in leading.items() if name != client), self.population)
@@ -205,6 +205,13 @@ class Policy:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._seen, self._doubted = dict(state["seen"]), dict(state["doubted"])
+
+
+def _confined(hypothesis: Hypothesis, case: Case) -> bool:
+    """Whether most of the change in balance lay in a flip's two classes. New inputs move many."""
+    if isinstance(hypothesis, str) or case.direction is None:
+        return False
+    return bool((case.direction[list(hypothesis)] ** 2).sum() > 0.5)
 
 
 def _coupled(hypothesis: Hypothesis, case: Case, other: Case) -> bool:

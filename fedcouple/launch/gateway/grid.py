@@ -19,8 +19,10 @@ from fedcouple.launch.gateway.members import unavailable
 from fedcouple.launch.gateway.service import Gateway
 from fedcouple.launch.gateway.uploads import Quotas
 from fedcouple.server.standalone import StandaloneGrid
+from fedcouple.strategies.exchange import Ids, wanted
 
 CHECK_SECONDS = 0.25
+POLL_SECONDS = 1.0  # for which Flower's loop sleeps after a pull that leaves a reply missing
 KEPT_SECONDS = 3600.0  # after its TTL, for a reply that nobody pulls
 
 
@@ -48,7 +50,7 @@ class GatewayGrid(StandaloneGrid):
         self.set_run(run_from_proto(gateway.hub.run))
         self._quotas = Quotas(max_reply_bytes)
         self._awaited: dict[str, _Awaited] = {}
-        self._lock = threading.Lock()
+        self._lock, self._just_pushed = threading.Lock(), False
 
     def get_node_ids(self) -> list[int]:
         return [node.node_id for node in self.get_nodes()]
@@ -63,6 +65,7 @@ class GatewayGrid(StandaloneGrid):
         ]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        self._just_pushed = True
         return self._push(messages, self._deadline)
 
     def _push(self, messages: Iterable[Message], seconds: float) -> list[str]:
@@ -81,12 +84,16 @@ class GatewayGrid(StandaloneGrid):
             ids.append(instruction.id)
         return ids
 
-    def pull_messages(self, reply_to_message_ids: Iterable[str] | None = None) -> list[Message]:
+    def pull_messages(self, reply_to_message_ids: Ids = None, *, message_ids: Ids = None) -> list[Message]:
+        """The first pull after a push waits a moment, so that a quick round needs no second one."""
         self._gateway.require_running()
         with self._lock:
-            wanted = self._awaited if reply_to_message_ids is None else reply_to_message_ids
-            done = [id_ for id_ in wanted if id_ in self._awaited and self._awaited[id_].reply.done()]
-            replies = [self._awaited.pop(id_).reply.result() for id_ in dict.fromkeys(done)]
+            ids = wanted(self._awaited, reply_to_message_ids, message_ids)
+            futures = {id_: self._awaited[id_].reply for id_ in ids}
+            patience, self._just_pushed = POLL_SECONDS * self._just_pushed, False
+        done = wait(futures.values(), patience).done
+        with self._lock:
+            replies = [f.result() for id_, f in futures.items() if f in done and self._awaited.pop(id_, None)]
         return [self._unless_banned(reply) for reply in replies]
 
     def _unless_banned(self, reply: Message) -> Message:

@@ -68,7 +68,6 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScor
         direction=(residuals.directions * strengths[..., None]).reshape(len(known), -1),
         specific=False,
         diffuse=np.zeros(len(known), bool),
-        changed=known,
         by_layer=coupling,
         coupled=coupled,
     )

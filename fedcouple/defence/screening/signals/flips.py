@@ -163,7 +163,6 @@ def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.nda
         np.where(changed[:, None], own.balance, peers.balance),
         specific,
         diffuse,
-        changed,
         pairs,
         peers.shifts,
     )

@@ -27,7 +27,6 @@ class Scores:
     direction: what changed in each update, as a vector that accomplices share.
     specific: whether a high score singles out this hypothesis from a change of data.
     diffuse: for each update, whether it changed all over, as it does on new data.
-    changed: for each update, whether its sender's own past speaks against it, and not only its peers.
     """
 
     name: str
@@ -37,7 +36,6 @@ class Scores:
     direction: np.ndarray
     specific: bool
     diffuse: np.ndarray
-    changed: np.ndarray
 
     @property
     def searched(self) -> int:

@@ -49,5 +49,4 @@ def score_unlearning(evidence: Evidence, calibration: Calibration) -> Scores:
         direction=np.where(known, sketch - before, sketch),
         specific=False,
         diffuse=np.zeros(len(sketch), bool),
-        changed=calibration.known,
     )
