@@ -209,12 +209,12 @@ def test_instructions_to_one_client_wait_their_turn_and_stay_as_they_were_pushed
     assert [reply.content["config"]["step"] for reply in server.grid.pull_messages(ids)] == [0, 1, 2]
 
 
-def test_the_first_pull_after_a_push_waits_for_the_reply_and_needs_no_filter(server, monkeypatch):
+def test_the_first_pull_after_a_push_waits_for_the_reply(server, monkeypatch):
     monkeypatch.setattr("fedcouple.launch.gateway.grid.POLL_SECONDS", 60)
     node = server.enrol()
     instruction = server.instruct(node)
     with ThreadPoolExecutor(1) as thread:
-        pulled = thread.submit(server.grid.pull_messages)
+        pulled = thread.submit(server.grid.pull_messages, [instruction.metadata.message_id])
         node.send(Message(model(1), reply_to=instruction))
         (reply,) = pulled.result()
     assert reply.metadata.reply_to_message_id == instruction.metadata.message_id

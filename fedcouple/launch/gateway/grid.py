@@ -93,7 +93,8 @@ class GatewayGrid(StandaloneGrid):
             patience, self._just_pushed = POLL_SECONDS * self._just_pushed, False
         done = wait(futures.values(), patience).done
         with self._lock:
-            replies = [f.result() for id_, f in futures.items() if f in done and self._awaited.pop(id_, None)]
+            ready = [id_ for id_ in wanted(self._awaited, ids) if futures[id_] in done]
+            replies = [self._awaited.pop(id_).reply.result() for id_ in ready]
         return [self._unless_banned(reply) for reply in replies]
 
     def _unless_banned(self, reply: Message) -> Message:
