@@ -170,8 +170,6 @@ class DefendedStrategy(Coordinated, FedAvg):
         finally:
             self._within_start = False
             coordinator.record()
-        if isinstance(result, Result) and not result.arrays:
-            result.arrays = initial_arrays
         coordinator.finish()
         return result
 
