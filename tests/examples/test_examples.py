@@ -63,8 +63,11 @@ def test_deployed_it_learns_in_spite_of_the_flip_and_names_the_flippers(name, tm
     found, skewed = audit(folder), name == "server-optimiser"
     flippers = {"client-0", "client-6" if skewed else "client-1"}  # there, the two with the most 1s
     assert set(folder.summary()["banned"]) <= flippers == {*found.clients, *found.doubts}
-    if not skewed:  # where sites differ this much, two of them can be doubted but not accused
+    if not skewed:
         assert "pulls class 1 toward class 9" in server.output
+    if name == "sklearn":  # one step a round shows a flip too faintly to accuse only two sites
+        assert {u["client"] for u in folder.rounds()[-1]["updates"] if not u["weight"]} == flippers
+    elif not skewed:  # where sites differ this much, two of them can be doubted but not accused
         (attack,) = found.attacks
         assert (attack.flip, attack.since, set(attack.clients)) == ((1, 9), 8, flippers)
 

@@ -112,6 +112,11 @@ def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out():
     assert played.honest_banned == played.honest_accused == 0
 
 
+def test_sites_that_differ_stay_in_when_a_lower_rate_turns_their_updates():
+    played = play(Federation(1157, Kind.draw(1157), digits), CouplingFilter(seed=0), "clean")
+    assert played.kept_out < 0.01
+
+
 def test_a_group_is_not_banned_on_what_it_shows_only_while_kept_out():
     played = play(Federation(10174, Kind.draw(10174), digits), CouplingFilter(seed=0), "attacked")
     assert played.kept_out > 0
@@ -126,7 +131,7 @@ def test_sites_that_join_late_stay_in(seed):
 
 @pytest.mark.fashion
 @pytest.mark.skipif("FEDCOUPLE_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
-@pytest.mark.parametrize("seed", [400, 407, 593])  # a giant moves the early model; inputs shift, twice
+@pytest.mark.parametrize("seed", [400, 407, 593, 11083, 11186])  # a giant, then pairs with other inputs
 def test_honest_sites_that_change_together_are_not_accused(seed):
     images = partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
     played = play(Federation(seed, Kind.draw(seed), images), CouplingFilter(seed=0), "clean", audited=True)

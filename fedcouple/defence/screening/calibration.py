@@ -58,9 +58,12 @@ class Calibration:
         model, norms = evidence.model_sketch, np.linalg.norm(evidence.sketch, axis=1, keepdims=True)
         moves = np.array([self._models.get(client, model) for client in clients]) - model
         self._models.update(dict.fromkeys(clients, model))
-        moves = np.linalg.norm(moves, axis=1, keepdims=True) / np.exp(self.past("step", np.log(norms + TINY)))
+        steps = self.past("step", logs := np.log(norms + TINY))
+        moves = np.linalg.norm(moves, axis=1, keepdims=True) / np.exp(steps)
         self.unrest = np.maximum(moves / (self.mean("move", moves.clip(max=30), among=self.known) + TINY), 1)
         self.stale = ~self.known | (self.unrest[:, 0] > STALE)
+        # Much shorter steps for nearly all, as under a lower learning rate, also point elsewhere.
+        self.unrest = np.maximum(self.unrest, (math.exp(-self.calm(logs - steps)) / STALE) ** 0.5)
 
         # Later, updates agree little whatever the data, since what they share has been learned.
         if self.agreement is None and len(clients) > 2:

@@ -16,6 +16,7 @@ from fedcouple.defence.screening.signals.scores import Hypothesis, Scores, signa
 OWN_EVIDENCE, OWN_PROOF = 3.0, 9.0  # what a client must show itself, whatever its group shows
 GROUP_MARGIN, LONE_MARGIN, PROOF_MARGIN = 5.0, 6.0, 13.0
 STRONG = 7.0  # what a client, or two of its group, must show before it is held at all
+PAIR_PROOF = 15.0  # from each of only two: the same other inputs at two sites can pass OWN_PROOF
 ECHO = 0.75  # a flip echoes on other pairs of classes, with less than this share of its proof
 BRAKE, MAX_BRAKE = 2.0, 10.0  # added to the threshold for each client that is in doubt over something else
 
@@ -190,9 +191,12 @@ class Policy:
         leading = dict(islice(group.witnesses.items(), WITNESSES))
         # Sites that are unlike the rest may be the only ones to hold some examples. Keeping them out then
         # makes proof, so two must have shown it while they were in, or be like the rest but for the flip.
-        least = OWN_PROOF if len(leading) == 2 else STRONG
+        is_pair = len(leading) == 2
+        least = OWN_PROOF if is_pair else STRONG
         alike = {name for name in self._alike if name in leading and _confined(hypothesis, leading[name])}
         if sum(name in alike or case.proof_inside > least for name, case in leading.items()) < 2:
+            return False
+        if is_pair and min(case.proof for case in leading.values()) < PAIR_PROOF:
             return False
         support = joint((case.proof for name, case in leading.items() if name != client), self.population)
         return group.members[client].proof + support >= group.threshold + group.brake + PROOF_MARGIN
