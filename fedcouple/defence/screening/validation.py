@@ -17,7 +17,9 @@ Candidate = Callable[[np.ndarray], Arrays]  # from each update's coefficient to 
 
 TRIED = 24  # updates a round, with two calls each at most
 POWER = 1.5  # on each loss, since poison ruins a few examples and spares the rest
-HELPFUL = 0.05  # the share of the loss that an update must gain to overrule the doubt about it
+# The share of the loss that an update must gain to overrule the doubt about it. Under skew any update often
+# gains a twentieth, and a backdoor costs nothing on these examples.
+HELPFUL = 0.25
 NOTED = 0.8  # a smaller factor is reported
 
 NOT_FINITE = "validate returned a loss that is not finite. Such a round goes without it."

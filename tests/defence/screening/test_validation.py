@@ -103,6 +103,12 @@ def test_an_exclusion_that_makes_the_model_worse_is_overruled():
     assert "the model is better with it" in first.reason
 
 
+def test_a_gain_that_any_update_may_show_does_not_acquit_since_a_backdoor_costs_no_loss():
+    verdicts = [Verdict("a", Outcome.DROPPED, "is coupled", factor=0), *map(Verdict, "bcd")]
+    first, *_ = Validation().review(verdicts, np.zeros(4, bool), np.ones(4), lambda s: 1 - 0.6 * s[0])
+    assert (first.outcome, first.factor) == (Outcome.DROPPED, 0)  # it would take 15% off the loss
+
+
 @pytest.mark.parametrize(("seats", "most"), [(3, 12), (10, 26), (200, 54)])
 def test_the_calls_stay_within_the_stated_number(seats, most):
     calls = []
