@@ -40,7 +40,7 @@ class ForwardingGrid(Grid):
         return self.inner.get_node_ids()
 
     def get_nodes(self) -> Iterable[Any]:
-        return self.inner.get_nodes()
+        return self.inner.get_nodes() if isinstance(self.inner, Grid) else ()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self.inner.push_messages(messages)
