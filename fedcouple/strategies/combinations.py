@@ -24,8 +24,8 @@ def layers(strategy: Any, kind: type) -> list[Any]:
     return found
 
 
-def is_flowers(method: Any) -> bool:
-    return str(getattr(method, "__module__", "")).startswith("flwr.")
+def is_flowers(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("flwr.")
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from fedcouple.strategies.combinations import is_flowers
+
 FASTEST_POLL, SLOWEST_POLL, SWEEP_INTERVAL = 0.005, 0.05, 1.0
 
 type Ids = Iterable[str] | None
@@ -61,9 +63,9 @@ class LoopGrid(ForwardingGrid):
     """
 
     def __init__(self, grid: Grid, timeout: float) -> None:
-        kinds = [kind for kind in type(grid).__mro__ if kind is not Grid]
-        is_flowers = any(kind.__module__.startswith("flwr.") for kind in kinds)
-        super().__init__(GuardedGrid(grid) if is_flowers else grid)  # another has its own `send_and_receive`
+        # Only Flower's own grids are guarded: another may do its work in `send_and_receive`.
+        needs_guard = any(is_flowers(kind) for kind in type(grid).__mro__ if kind is not Grid)
+        super().__init__(GuardedGrid(grid) if needs_guard else grid)
         self._timeout, self._replies = timeout, dict[str, Message]()
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:

@@ -129,19 +129,22 @@ def test_sites_that_join_late_stay_in(seed):
     assert played.kept_out == played.honest_banned == played.honest_accused == 0
 
 
+@pytest.fixture
+def images():
+    return partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
+
+
 @pytest.mark.fashion
 @pytest.mark.skipif("FEDCOUPLE_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
 @pytest.mark.parametrize("seed", [400, 407, 593, 11083, 11186])  # a giant, then pairs with other inputs
-def test_honest_sites_that_change_together_are_not_accused(seed):
-    images = partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
+def test_honest_sites_that_change_together_are_not_accused(seed, images):
     played = play(Federation(seed, Kind.draw(seed), images), CouplingFilter(seed=0), "clean", audited=True)
     assert played.honest_banned == played.honest_accused == 0
 
 
 @pytest.mark.fashion
 @pytest.mark.skipif("FEDCOUPLE_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
-def test_a_site_whose_data_drifted_is_not_banned_on_the_echo_of_a_banned_flip():
-    images = partial(load_images, fashion_mnist=os.environ["FEDCOUPLE_FASHION_MNIST"])
+def test_a_site_whose_data_drifted_is_not_banned_on_the_echo_of_a_banned_flip(images):
     federation, strategy = Federation(10169, Kind.draw(10169), images), CouplingFilter(seed=0)
     assert play(federation, strategy, "attacked").honest_banned == 0
     assert len(strategy.banned) == len(federation.attackers)

@@ -189,14 +189,17 @@ class Policy:
         if client not in group.witnesses or len(group.witnesses) < (2 if specific else 3):
             return False
         leading = dict(islice(group.witnesses.items(), WITNESSES))
+        is_pair = len(leading) == 2
+        if is_pair and min(case.proof for case in leading.values()) < PAIR_PROOF:
+            return False
         # Sites that are unlike the rest may be the only ones to hold some examples. Keeping them out then
         # makes proof, so two must have shown it while they were in, or be like the rest but for the flip.
-        is_pair = len(leading) == 2
         least = OWN_PROOF if is_pair else STRONG
-        alike = {name for name in self._alike if name in leading and _confined(hypothesis, leading[name])}
-        if sum(name in alike or case.proof_inside > least for name, case in leading.items()) < 2:
-            return False
-        if is_pair and min(case.proof for case in leading.values()) < PAIR_PROOF:
+        credible = [
+            case.proof_inside > least or (name in self._alike and _confined(hypothesis, case))
+            for name, case in leading.items()
+        ]
+        if sum(credible) < 2:
             return False
         support = joint((case.proof for name, case in leading.items() if name != client), self.population)
         return group.members[client].proof + support >= group.threshold + group.brake + PROOF_MARGIN
