@@ -90,7 +90,7 @@ def test_reads_keras_kernels_transposed(body):
 @pytest.mark.parametrize("names", [("coef_", "intercept_"), ("0", "1")])
 def test_rows_reproduce_scikit_learns_probabilities(names, classes):
     inputs, labels = load_digits(n_class=classes, return_X_y=True)
-    model = LogisticRegression(C=0.01).fit(inputs / 16, labels)
+    model = LogisticRegression(alpha=100).fit(inputs / 16, labels)
     head = find_head(Layout(dict(zip(names, (model.coef_, model.intercept_), strict=True))))
     logits = inputs / 16 @ head.rows(model.coef_.ravel()).T + head.offsets(model.intercept_)
     np.testing.assert_allclose(torch.tensor(logits).softmax(1), model.predict_proba(inputs / 16))

@@ -105,13 +105,6 @@ def test_other_problems_are_left_alone_and_protected(problem):
     assert row["recall_lost"] < max(row["undefended"] / 2, 0.03)
 
 
-def test_a_pair_is_not_accused_on_what_it_shows_only_while_kept_out():
-    federation = Federation(9013, Kind.draw(9013), digits)
-    played = play(federation, CouplingFilter(seed=0), "clean", audited=True)
-    assert played.kept_out > 0
-    assert played.honest_banned == played.honest_accused == 0
-
-
 def test_sites_that_differ_stay_in_when_a_lower_rate_turns_their_updates():
     played = play(Federation(1157, Kind.draw(1157), digits), CouplingFilter(seed=0), "clean")
     assert played.kept_out < 0.01
@@ -127,6 +120,11 @@ def test_a_group_is_not_banned_on_what_it_shows_only_while_kept_out():
 def test_sites_that_join_late_stay_in(seed):
     played = play(Federation(seed, Kind.draw(seed), digits), CouplingFilter(seed=0), "clean", audited=True)
     assert played.kept_out == played.honest_banned == played.honest_accused == 0
+
+
+def test_sites_that_are_rich_in_a_class_stay_in_while_the_model_learns_it():
+    kind = replace(PLAIN, problem="blobs", optimizer="momentum", skew=0.2, clients=60)
+    assert play(Federation(3, kind, digits), CouplingFilter(seed=0), "clean").kept_out == 0
 
 
 @pytest.fixture

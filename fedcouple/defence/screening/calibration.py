@@ -18,6 +18,7 @@ WINSOR = 3.0  # no update widens a spread by more than one that lies this many s
 POOLING = 0.3  # the part of a column's variance that is taken from the other columns
 PEERS, PEER_POOLING = 48, 0.85  # the latest clients are the peers
 STALE = 1.5  # times the usual move of the model
+RATE_STEP = 0.5  # the most that one round moves the remembered rate, since attackers may hold its seats
 ALIKE = 0.6  # the agreement from which the clients count as holding like data
 OFFSETS = "offsets"  # the measure that holds the model's
 TAIL = 12  # degrees of freedom of the Student's t that honest scores are held to follow
@@ -152,15 +153,30 @@ class Calibration:
             return 0.0
         return float(min(max(0, ordered[len(ordered) // 5]), ordered[-1 - len(ordered) // 5]))
 
+    def rate(self, name: str, logs: np.ndarray) -> float:
+        """The part of the logarithms of norms that changes in the learning rate explain.
+
+        Pasts are kept without it, since clients that come seldom have each last met another rate.
+        """
+        latest = self.mean(f"{name} rate", logs[:, :1]).item()
+        step = self.calm(logs - latest - self._recall(name, logs - latest))
+        kept = latest + np.clip(step, -RATE_STEP, RATE_STEP)
+        self.mean(f"{name} rate", np.full((len(logs), 1), kept), rounds=1)
+        return latest + step
+
+    def gain(self, name: str, norms: np.ndarray) -> np.ndarray:
+        """The logarithm of how much longer than its sender's usual one each update is, or else 0."""
+        logs = np.log(norms + TINY)
+        logs -= self.rate(name, logs)
+        return np.maximum(logs - self.past(name, logs), 0)
+
     def sizes(self, name: str, norms: np.ndarray) -> np.ndarray:
         """What to divide each update by, so that neither a client's size nor the learning rate matters.
 
-        It lies halfway between the update's norm and the expected one, since poison also enlarges an update.
+        Poison also enlarges an update, so half of its gain is left in.
         """
-        logs = np.log(norms + TINY)[:, None]
-        gain = logs - self.past(name, logs)
-        gain = np.where(self.known[:, None], gain - self.calm(gain), 0)  # a newcomer knew no earlier regime
-        return np.exp(logs - gain.clip(-2, 2) / 2)
+        norms = norms[:, None]
+        return (norms + TINY) / np.exp(self.gain(name, norms).clip(max=2) / 2)
 
     def learn(self, usual: np.ndarray, renewed: np.ndarray) -> None:
         """`usual` marks the updates that calibrate everyone; `renewed`, those that join their own past."""

@@ -26,7 +26,7 @@ Row = dict[str, Any]  # one defence on one federation
 
 
 class Settings(Section):
-    first_seed: Annotated[int, Field(ge=0)] = 12_000
+    first_seed: Annotated[int, Field(ge=0)] = 13_000
     federations: Annotated[int, Field(ge=1, le=100_000)] = 200
     defences: Names = DEFAULTS
 

@@ -80,6 +80,54 @@ def test_sites_that_always_differed_are_banned_only_if_one_class_pays_for_the_ot
     assert len(strategy.banned) == banned
 
 
+def test_a_flip_shows_against_the_peers_where_own_pasts_are_out_of_date():
+    """Ten clients come in round 1, while the model learns the balance of classes, and next in round 12."""
+    model, strategy = linear_model(62), CouplingFilter(seed=0)
+    strategy.coordinator.sampler = lambda number, clients, _: (
+        sorted(clients)[:10] if number in (1, 12) else sorted(clients)[10 + number % 2 :: 2]
+    )
+
+    def answer(instruction):
+        number, seat = round_of(instruction), seat_of(instruction)
+        rng = np.random.default_rng([number, seat])
+        update = {name: 0.01 * rng.normal(size=a.shape) for name, a in model.items()}
+        if number == 1:
+            update["out.bias"][[1, 9]] += [-0.04, 0.04]
+        if number == 12 and seat < 5:
+            drawn = 0.008 * model["out.weight"][1]
+            update["out.weight"][[1, 9]] += [-drawn, drawn]
+            update["out.bias"][[1, 9]] += [-0.04, 0.04]
+        return reply_to(instruction, {name: (model[name] + update[name]).astype("f") for name in model})
+
+    play(strategy, model, answer, 12, nodes=30)
+    held = {verdict.client: verdict.flip for verdict in strategy.verdicts if verdict.outcome.kept_out}
+    assert held == dict.fromkeys(["101", "102", "103", "104", "105"], (1, 9))
+    assert strategy.banned == {}
+
+
+SCHEDULES = {
+    "fall": lambda number: 1 if number < 15 else 0.2,
+    "rise": lambda number: 1 if number < 15 else 2.5,
+    "warm-up": lambda number: min(number, 15) / 5,
+    "restart": lambda number: 0.55 + 0.45 * np.cos(np.pi * (number % 15) / 15),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_new_learning_rate_raises_no_doubt_when_clients_meet_it_in_different_rounds(schedule):
+    model = linear_model(10)
+
+    def steady(instruction):
+        number, seat = round_of(instruction), seat_of(instruction)
+        own, noise = np.random.default_rng(seat), np.random.default_rng([number, seat])
+        moves = {n: own.normal(size=a.shape) + 0.1 * noise.normal(size=a.shape) for n, a in model.items()}
+        rate = 0.01 * SCHEDULES[schedule](number)
+        return reply_to(instruction, {n: (model[n] + rate * moves[n]).astype("f") for n in model})
+
+    verdicts = play(CouplingFilter(seed=0, fraction_train=0.25), model, steady, 25, nodes=40)
+    assert [verdict.factor for verdict in verdicts] == [1] * 250
+
+
 def test_a_majority_is_dropped_but_not_banned_and_that_is_said_once(caplog):
     model, strategy = linear_model(10), CouplingFilter()
     play(strategy, model, answering(model, flip(1, 9), attackers=range(8)), 14)

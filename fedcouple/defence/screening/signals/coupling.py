@@ -44,10 +44,7 @@ def score_residuals(residuals: Residuals, calibration: Calibration) -> LayerScor
         shared = np.sort(scores[known], axis=0)[known.sum() // 5].clip(0, SHARED) if known.sum() > 2 else 0
         return scores - shared
 
-    logs = np.log(residuals.norms + TINY)
-    growth = logs - calibration.past("layer norms", logs)
-    growth = (growth - calibration.calm(growth)).clip(0, 1)
-    size = np.log(residuals.sizes + 0.02) + growth
+    size = np.log(residuals.sizes + 0.02) + calibration.gain("layer norms", residuals.norms).clip(max=1)
     size = standardised("residual", size, LEAST_SIZE_SPREAD) * known[:, None]
     fisher = np.arctanh(residuals.coupling.clip(0, 0.99))
     coupling = standardised(COUPLING, fisher, LEAST_SPREAD, SPREAD_PER_COUPLING)
