@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from flwr.serverapp import Grid
 
 from fedcouple.seeds import stream
+from fedcouple.strategies.exchange import ForwardingGrid
 from fedcouple.strategies.intake import printable
 
 logger = logging.getLogger("flwr")
@@ -49,7 +50,7 @@ class Directory:
     def _look(self, grid: Grid) -> dict[str, int]:
         node_ids = list(grid.get_node_ids())
         if new := [node_id for node_id in node_ids if node_id not in self._names]:
-            nodes = grid.get_nodes() if isinstance(grid, Grid) else ()
+            nodes = ForwardingGrid(grid).get_nodes()
             registered, taken = {n.node_id: printable(n.name) for n in nodes}, set(self._names.values())
             for node_id in new:
                 name = registered.get(node_id, "")

@@ -18,6 +18,7 @@ SUSPICION_PER_PULL, DEPARTURE_PER_PULL, PROOF_PER_PULL, PER_SHIFT = 8.0, 2.5, 1.
 TAUGHT, WIDELY_HELD = 0.04, 0.4  # the shares of all updates, and of the clients, that have raised a class
 SPECIFIC_FROM = 6  # classes: with fewer, too few pairs are left to compare a flip's with
 CHANCE = 3.0  # what an honest update reaches on some pair of ten classes
+PER_EXCESS = 3.0  # a departure from the peers counts at most this multiple of what it has over CHANCE
 EXCHANGED = 1 / 3  # the part of its target's gain that a flip's source must lose
 CORROBORATION = 0.4
 
@@ -71,7 +72,9 @@ def _departure(peers: View, formerly: View, pairs: Pairs, calibration: Calibrati
     scores = peers.by_flip(DEPARTURE_PER_PULL, PER_SHIFT) - formerly.by_flip(DEPARTURE_PER_PULL).clip(0)
     scores *= calibration.known[:, None]
     scores = ((scores - _shared(scores)) / middle(calibration.unrest) - _excess(peers, pairs)).clip(0)
-    return scores / _scale("departure tail", scores, pairs, calibration)
+    scores /= _scale("departure tail", scores, pairs, calibration)
+    # What honest updates reach by chance must not seat them in an attack's group.
+    return np.minimum(scores, PER_EXCESS * (scores - CHANCE)).clip(0)
 
 
 def score_flips(evidence: Evidence, calibration: Calibration, unlearning: np.ndarray) -> FlipScores:
