@@ -18,7 +18,7 @@ WINSOR = 3.0  # no update widens a spread by more than one that lies this many s
 POOLING = 0.3  # the part of a column's variance that is taken from the other columns
 PEERS, PEER_POOLING = 48, 0.85  # the latest clients are the peers
 STALE = 1.5  # times the usual move of the model
-RATE_STEP = 0.5  # the most that one round moves the remembered rate, since attackers may hold its seats
+MOST_GAIN, RATE_STEP = 2.0, 0.5  # logarithms: of a norm that counts, and of a round's move in the rate kept
 ALIKE = 0.6  # the agreement from which the clients count as holding like data
 OFFSETS = "offsets"  # the measure that holds the model's
 TAIL = 12  # degrees of freedom of the Student's t that honest scores are held to follow
@@ -153,16 +153,19 @@ class Calibration:
             return 0.0
         return float(min(max(0, ordered[len(ordered) // 5]), ordered[-1 - len(ordered) // 5]))
 
-    def rate(self, name: str, logs: np.ndarray) -> float:
+    def rate(self, name: str, logs: np.ndarray) -> np.ndarray:
         """The part of the logarithms of norms that changes in the learning rate explain.
 
         Pasts are kept without it, since clients that come seldom have each last met another rate.
         """
         latest = self.mean(f"{name} rate", logs[:, :1]).item()
-        step = self.calm(logs - latest - self._recall(name, logs - latest))
+        changes = logs - latest - self._recall(name, logs - latest)
+        step = self.calm(changes)
         kept = latest + np.clip(step, -RATE_STEP, RATE_STEP)
         self.mean(f"{name} rate", np.full((len(logs), 1), kept), rounds=1)
-        return latest + step
+        # Attackers who hold most seats can feign a step, so an update gets only as much as it shows itself.
+        shown = changes.clip(min(step, 0), max(step, 0))
+        return latest + np.where(self.has(name)[:, None], shown, min(max(step, -MOST_GAIN), MOST_GAIN))
 
     def gain(self, name: str, norms: np.ndarray) -> np.ndarray:
         """The logarithm of how much longer than its sender's usual one each update is, or else 0."""
@@ -176,7 +179,7 @@ class Calibration:
         Poison also enlarges an update, so half of its gain is left in.
         """
         norms = norms[:, None]
-        return (norms + TINY) / np.exp(self.gain(name, norms).clip(max=2) / 2)
+        return (norms + TINY) / np.exp(self.gain(name, norms).clip(max=MOST_GAIN) / 2)
 
     def learn(self, usual: np.ndarray, renewed: np.ndarray) -> None:
         """`usual` marks the updates that calibrate everyone; `renewed`, those that join their own past."""

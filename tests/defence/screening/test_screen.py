@@ -105,6 +105,18 @@ def test_a_flip_shows_against_the_peers_where_own_pasts_are_out_of_date():
     assert strategy.banned == {}
 
 
+@pytest.mark.parametrize("scale", [0, 1e-4, 0.05, 20, 1e4])
+def test_attackers_who_hold_most_seats_cannot_frame_the_rest_by_feigning_a_new_rate(scale):
+    model = linear_model(10)
+    honest, scaled = answering(model), answering(model, size=lambda number: 0.01 * scale)
+
+    def answer(instruction):
+        return (scaled if seat_of(instruction) < 10 and round_of(instruction) == 12 else honest)(instruction)
+
+    verdicts = play(CouplingFilter(seed=0), model, answer, 16)
+    assert [verdict.factor for verdict in verdicts if verdict.client in ("111", "112")] == [1] * 32
+
+
 SCHEDULES = {
     "fall": lambda number: 1 if number < 15 else 0.2,
     "rise": lambda number: 1 if number < 15 else 2.5,
