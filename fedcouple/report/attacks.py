@@ -116,15 +116,18 @@ def _culprit(client: str, doubts: Sequence[_Doubt]) -> Culprit:
 def findings_of(found: Replay) -> list[Finding]:
     """The attacks, earliest first."""
     proven: dict[Flip | int | None, dict[str, _Doubt]] = defaultdict(dict)
+    # One flip is one attack, though its group's first member is judged before the others' sources are known.
+    votes = Counter((d.deed.flip, d.kind) for doubts in found.doubts.values() for d in doubts if d.proven)
+    kinds = dict(flip_and_kind for flip_and_kind, _ in reversed(votes.most_common()))
     for client, doubts in found.doubts.items():
         for doubt in doubts:
             if doubt.proven:
-                proven[doubt.kind].setdefault(client, doubt)
+                proven[kinds[doubt.deed.flip]].setdefault(client, doubt)
     findings: list[Finding] = []
     for kind, firsts in sorted(proven.items(), key=lambda entry: (entry[0] is None, -len(entry[1]))):
         # A flip also echoes on other pairs of classes and on the update as a whole.
         named = {client for finding in findings for client in finding.clients}
-        deed = next(iter(firsts.values())).deed
+        deed = min(firsts.values(), key=lambda doubt: doubt.kind != kind).deed
         apart = deed.flip and not any(set(deed.flip) & set(f.flip or ()) for f in findings)
         if firsts.keys() <= named and not apart:
             continue
@@ -160,7 +163,9 @@ def _dated(finding: Finding, leanings: list[tuple[int, str, float]]) -> Finding:
     numbers, clients, values = (np.array(column) for column in zip(*leanings, strict=True))
     measured = values != 0  # there is no leaning before there are peers
     before = measured & (numbers < finding.since)
-    halfway = max(np.median(values[numbers >= finding.since]) / 2, 0)
+    # Attackers lean back as well while a model that they overshot recovers, and that is not their poison.
+    leaning = values[(numbers >= finding.since) & (values > 0)]
+    halfway = np.median(leaning) / 2 if len(leaning) else 0
     gains = np.bincount(numbers[before], values[before] - halfway, finding.since + 1)
     since = finding.since - int(np.cumsum(gains[::-1]).argmax())
 
